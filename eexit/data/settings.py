@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from eexit.data.layout import is_split_of
 from eexit.data.rows import ROLES
@@ -12,6 +12,7 @@ from eexit.errors import EexitError
 
 Name = str | int | None
 """YAML reads a path or a column such as 2024 as a number. It is stored as text."""
+_CHOICES = {"repeats": ("unknown", "traffic", "copies"), "on_error": ("stop", "skip")}
 
 
 @dataclass
@@ -45,6 +46,10 @@ class DataSettings:
         max_unpacked_bytes: The most bytes that a workbook or a Parquet row group may unpack to.
         document_start: For a language model, a regular expression. A row or line in which it is found
             starts a document, and the rows up to the next one continue it. By default a row is a document.
+        repeats: What inputs that repeat are: real traffic, or copies made by oversampling or a join. By
+            default the certificate holds for both.
+        on_error: What to do about rows that are unlabelled or unreadable: stop and name them, or skip and
+            count them.
     """
 
     path: Name = None
@@ -69,6 +74,8 @@ class DataSettings:
     max_labels: int = 50_000
     max_unpacked_bytes: int = Limits.max_unpacked_bytes
     document_start: str | None = None
+    repeats: Literal["unknown", "traffic", "copies"] = "unknown"
+    on_error: Literal["stop", "skip"] = "stop"
 
     def __post_init__(self) -> None:
         for option in (
@@ -85,6 +92,9 @@ class DataSettings:
         for option, value in vars(self).items():
             if option.startswith("max_") or option.endswith("_rows"):
                 _check_count(option, value)
+        for option, choices in _CHOICES.items():
+            if (choice := getattr(self, option)) not in choices:
+                raise EexitError(f"--data.{option} must be one of {', '.join(choices)}, not {choice!r}.")
         if not 0 <= self.seed < 2**32:
             raise EexitError(f"--data.seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         try:
