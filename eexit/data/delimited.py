@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from eexit.data.grids import HEADER_SEARCH_ROWS, Header, Row, find_header, no_header, tables_below, width
-from eexit.data.lines import read_lines
+from eexit.data.lines import format_suffix, read_lines
 from eexit.data.tables import Reading, Table
 from eexit.errors import EexitError
 
@@ -35,7 +35,7 @@ def _header_and_separator(path: Path, reading: Reading) -> tuple[Header, str]:
     """The separator is the one that shows the header: texts are too full of commas to go by counts."""
     lines = list(islice(read_lines(path, reading), HEADER_SEARCH_ROWS))
     separators = sorted(
-        SEPARATORS, key=lambda separator: (separator == "\t") != (path.suffix.lower() == ".tsv")
+        SEPARATORS, key=lambda separator: (separator == "\t") != (format_suffix(path) == ".tsv")
     )
     found = []
     for separator in separators:

@@ -1,9 +1,12 @@
 """A text file's lines, each of bounded length."""
 
 import codecs
+import gzip
 import sys
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from eexit.data.tables import Reading
 from eexit.errors import EexitError
@@ -13,7 +16,7 @@ def read_lines(path: Path | None, reading: Reading) -> Iterator[str]:
     """Lines, each ended by a line feed however the file ends them. No path means standard input."""
     name, limit = path or "standard input", reading.limits.max_row_length
     try:
-        with open(path or sys.stdin.fileno(), encoding=_codec(reading), closefd=bool(path)) as file:
+        with _open(path, reading) as file:
             for number, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
                 if len(line.removesuffix("\n")) > limit:
                     raise EexitError(
@@ -31,8 +34,25 @@ def read_lines(path: Path | None, reading: Reading) -> Iterator[str]:
             f"{name} is not {reading.encoding} text. Save it as UTF-8, or name its encoding with "
             f"{reading.prefix}encoding: cp1252 for Excel's CSV, utf-16 for its Unicode text."
         ) from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise EexitError(f"{name} is not a whole gzip file ({error}). Copy or pack it again.") from error
     except OSError as error:
         raise EexitError(f"{name} cannot be read: {error.strerror}.") from error
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix that names the file's format, in lower case: ".csv" for rows.csv and for rows.csv.gz."""
+    return (path.with_suffix("") if is_gzipped(path) else path).suffix.lower()
+
+
+def _open(path: Path | None, reading: Reading) -> TextIO:
+    if path and is_gzipped(path):
+        return gzip.open(path, "rt", encoding=_codec(reading))
+    return open(path or sys.stdin.fileno(), encoding=_codec(reading), closefd=bool(path))
 
 
 def _codec(reading: Reading) -> str:
