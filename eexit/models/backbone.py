@@ -36,7 +36,7 @@ class Hidden:
         if self.lengths is None or (self.lengths.is_cpu and min(self.lengths.tolist()) == tokens):
             return None
         mask = torch.arange(tokens, device=self.lengths.device) < self.lengths[:, None]
-        return mask.to(self.values.device, non_blocking=True)
+        return mask.to(self.values.device, non_blocking=self.values.is_cuda)  # Apple GPUs may read it freed.
 
     def select(self, rows: Tensor | slice) -> Self:
         """These rows, without the padding that only the others needed."""

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from eexit.data.rows import Columns
+from eexit.devices import choose_device
 from eexit.errors import EexitError
 from eexit.files import atomic, to_json, write_text
 from eexit.methods.base import Rule
@@ -51,12 +52,3 @@ def read_description(run: Run) -> dict[str, Any]:
     if not run.has_model:
         raise EexitError(f"{run.folder} was certified from logits, so it has no model to run on inputs.")
     return read_json(run.folder / MODEL)
-
-
-def choose_device(device: str | torch.device) -> torch.device:
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise EexitError(f"The device {device} is not available here. Try cpu.") from error

@@ -1,0 +1,73 @@
+"""Choosing the device that a model runs on, and saying which it is."""
+
+import logging
+import os
+import re
+import shutil
+from functools import cache
+
+import torch
+
+from eexit.errors import EexitError
+
+logger = logging.getLogger("eexit")
+
+REINSTALL = "Install a build of torch that fits: https://pytorch.org/get-started/locally/"
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    """The named device, if it works. "auto" is a CUDA GPU, or else an Apple GPU, or else the CPU."""
+    if name == "auto":
+        return best_device()
+    try:
+        device = torch.device(name)
+        problem = cuda_problem(device) if device.type == "cuda" else None
+        if problem is None:
+            return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise EexitError(f"The device {name} is not available here. Try cpu.") from error
+    raise EexitError(f"The device {name} is not available here, since {problem}. {REINSTALL}")
+
+
+def announce(device: torch.device, processes: int = 1) -> None:
+    """Log the device. A job calls this once, before any work."""
+    model = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+    count = f", the first of {processes} processes" if processes > 1 else ""
+    logger.info("Device: %s%s%s.", device, model, count)
+
+
+def best_device() -> torch.device:
+    if problem := cuda_problem(torch.device("cuda")):
+        warn_once(f"The GPU is not used, since {problem}. {REINSTALL}")
+    elif torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def cuda_problem(device: torch.device) -> str | None:
+    """Why this torch cannot use an NVIDIA GPU that is there. None if it can, or if there is none."""
+    build = f"torch {torch.__version__}"
+    if not torch.backends.cuda.is_built():
+        hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+        return f"{build} was built without CUDA" if shutil.which("nvidia-smi") and not hidden else None
+    if torch.version.cuda is None or not torch.cuda.device_count():  # The count needs no working CUDA.
+        return None
+    if not torch.cuda.is_available():
+        return f"the NVIDIA driver cannot run CUDA {torch.version.cuda}, which {build} needs"
+    major, minor = torch.cuda.get_device_capability(device)
+    targets = torch.cuda.get_arch_list()
+    if targets and not any(runs_on(target, major, minor) for target in targets):
+        name = torch.cuda.get_device_name(device)
+        return f"{build} has no code for the {name} (sm_{major}{minor}), only for {', '.join(targets)}"
+    return None
+
+
+def runs_on(target: str, major: int, minor: int) -> bool:
+    """NVIDIA's rule: sm_XY runs on later GPUs of the same X, and compute_XY on all later GPUs."""
+    built = divmod(int(re.sub(r"\D", "", target)), 10)
+    return built <= (major, minor) and (target.startswith("compute") or built[0] == major)
+
+
+@cache
+def warn_once(message: str) -> None:
+    logger.warning("%s", message)
