@@ -71,6 +71,10 @@ class Backbone(nn.Module, ABC):
     n_blocks: int
     token_width: int | None = None
     """How many leading features are the summary token, which a pooler head reads. None: all of them."""
+    warnings: tuple[str, ...] = ()
+    """Sentences for the certificate about the checkpoint, such as that it is a trained classifier."""
+    trained_labels: tuple[str, ...] = ()
+    """The labels that the checkpoint was trained on, if it is a classifier that names them."""
 
     @abstractmethod
     def prepare(self, inputs: Sequence[Any]) -> Batch:
@@ -90,6 +94,10 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """The last block's pooled features by the model's own forward pass, to check the stages against."""
+
+    def tokenised(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Stand-ins for these texts that spare `prepare`, `lengths` and `count_truncated` their work."""
+        return inputs
 
     def lengths(self, inputs: Sequence[Any]) -> list[int]:
         """Tokens in each text. A backbone whose `Hidden` has lengths gives them, for grouping and FLOPs."""

@@ -1,7 +1,9 @@
 """A backbone with exit heads."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 from PIL import Image
@@ -53,6 +55,17 @@ class MultiExitModel(nn.Module):
     def on_device(self, inputs: Sequence[Input]) -> Batch:
         device = self.device
         return {name: value.to(device) for name, value in self.prepare(inputs).items()}
+
+    def tokenised(self, inputs: Sequence[Input]) -> Sequence[Any]:
+        """Stand-ins for the inputs, which the other methods take without tokenising again."""
+        return self.backbone.tokenised(inputs)
+
+    def input_keys(self, inputs: Sequence[Input]) -> Tensor:
+        """[rows] int64: a hash of the tokens or pixels that the model sees of each input."""
+        rows = (
+            inputs if self.kind == "image" else (x for part in chunks(inputs) for x in self.tokenised(part))
+        )
+        return torch.tensor([batch_key(self.prepare([row])) for row in rows], dtype=torch.int64)
 
     def lengths(self, inputs: Sequence[Input]) -> Tensor:
         """[rows]: tokens in each text; ones for images."""
@@ -121,6 +134,14 @@ class MultiExitModel(nn.Module):
             raise EexitError("The backbone's features for a row depend on the other rows of its batch.")
         if embedded.lengths is not None and embedded.lengths.tolist() != self.lengths(inputs).tolist():
             raise EexitError("The backbone's `lengths` must give the lengths that `embed` puts in `Hidden`.")
+
+
+def batch_key(batch: Batch) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for name, value in sorted(batch.items()):
+        digest.update(f"{name}{list(value.shape)}".encode())
+        digest.update(value.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return int.from_bytes(digest.digest(), "little", signed=True)
 
 
 def chunks(inputs: Sequence[Input]) -> Iterator[list[Input]]:

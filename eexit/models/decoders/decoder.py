@@ -15,7 +15,11 @@ class Decoder(nn.Module):
     """Token ids are [rows, tokens], padded on the right. Attention is causal, so padding needs no mask.
 
     Positions are [tokens] or [rows, tokens]. `config` is the model's configuration in transformers.
+    `warnings` and `trained_labels` are as in `Backbone`.
     """
+
+    warnings: tuple[str, ...] = ()
+    trained_labels: tuple[str, ...] = ()
 
     def __init__(
         self, shape: Architecture, weights: dict[str, Tensor], tokenizer: Tokenizer, config: dict[str, Any]
