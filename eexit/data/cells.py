@@ -1,9 +1,10 @@
 """From a table's cells to inputs, labels and groups. A cell that holds none is refused by row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from eexit.data.tables import Reading, Table
 from eexit.errors import EexitError
@@ -11,49 +12,80 @@ from eexit.inputs import EncodedImage, Input, InputKind
 
 SPREADSHEET_ERRORS = frozenset({"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"})
 
+Value = TypeVar("Value")
+
+
+class BadRows(EexitError):
+    """Rows of one table that cannot be used. `problems` has each one's message, by position."""
+
+    def __init__(self, message: str, problems: Mapping[int, str] | None = None) -> None:
+        super().__init__(message)
+        self.problems = problems or {}
+
 
 def read_inputs_at(
     table: Table, positions: Sequence[int], kind: InputKind, columns: Sequence[str], reading: Reading
 ) -> Sequence[Input]:
     if kind == "image":
-        cells = zip(positions, table.cells(columns[0], positions), strict=True)
-        return [_image(table, position, columns[0], cell, reading) for position, cell in cells]
-    texts = [_texts(table, positions, column, reading) for column in columns]
+        return _read(table, positions, columns[0], partial(_image, reading=reading))
+    texts = [_read(table, positions, column, partial(_text, reading=reading)) for column in columns]
     return texts[0] if kind == "text" else list(zip(texts[0], texts[1], strict=True))
 
 
 def read_labels_at(table: Table, positions: Sequence[int], column: str) -> list[str]:
     """Labels as spelled. Where the schema has names, its ids become those names."""
-    labels = read_strings_at(table, positions, column, "label")
-    if (names := table.class_names.get(column)) is None:
-        for position, label in zip(positions, labels, strict=True):
-            if label in SPREADSHEET_ERRORS:
-                raise _missing(table, position, column, f"label, only the error {label},")
-        return labels
-    for position, label in zip(positions, labels, strict=True):
-        if not 0 <= int(label) < len(names):
-            raise EexitError(
-                f"{table.place(position)} has no label: {column!r} holds {label}, and the ids run from 0 to "
-                f"{len(names) - 1}. Label the row or remove it."
-            )
-    return [names[int(label)] for label in labels]
+    return _read(table, positions, column, _label)
 
 
 def read_strings_at(table: Table, positions: Sequence[int], column: str, what: str) -> list[str]:
-    strings = []
-    for position, cell in zip(positions, table.cells(column, positions), strict=True):
-        if is_missing(cell):
-            raise _missing(table, position, column, what)
-        if isinstance(cell, list | dict | bytes | Path):
-            raise EexitError(f"{table.place(position)}: {column!r} must hold one {what}, not {cell!r:.60}.")
-        strings.append(str(cell))
-    return strings
+    return _read(table, positions, column, partial(_string, what=what))
 
 
 def is_missing(cell: Any) -> bool:
     if isinstance(cell, str):
         return not cell.strip()
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+    return cell is None or cell == [] or (isinstance(cell, float) and math.isnan(cell))
+
+
+def _read(
+    table: Table, positions: Sequence[int], column: str, convert: Callable[[Table, int, str, Any], Value]
+) -> list[Value]:
+    """Convert one column's cells, or raise `BadRows` with all that fail."""
+    values, problems = [], {}
+    for position, cell in zip(positions, table.cells(column, positions), strict=True):
+        try:
+            values.append(convert(table, position, column, cell))
+        except EexitError as error:
+            problems[position] = table.faults.get(position, str(error))
+    if problems:
+        raise BadRows(next(iter(problems.values())), problems)
+    return values
+
+
+def _string(table: Table, position: int, column: str, cell: Any, what: str) -> str:
+    if is_missing(cell):
+        raise _missing(table, position, column, what)
+    if isinstance(cell, list | dict | bytes | Path):
+        raise EexitError(f"{table.place(position)}: {column!r} must hold one {what}, not {cell!r:.60}.")
+    return str(cell)
+
+
+def _label(table: Table, position: int, column: str, cell: Any) -> str:
+    label = _string(table, position, column, cell[0] if _is_single(cell) else cell, "label")
+    if (names := table.class_names.get(column)) is None:
+        if label in SPREADSHEET_ERRORS:
+            raise _missing(table, position, column, f"label, only the error {label},")
+        return label
+    if not 0 <= int(label) < len(names):
+        raise EexitError(
+            f"{table.place(position)} has no label: {column!r} holds {label}, and the ids run from 0 to "
+            f"{len(names) - 1}."
+        )
+    return names[int(label)]
+
+
+def _is_single(cell: Any) -> bool:
+    return isinstance(cell, list) and len(cell) == 1
 
 
 def _missing(table: Table, position: int, column: str, what: str) -> EexitError:
@@ -64,21 +96,20 @@ def _missing(table: Table, position: int, column: str, what: str) -> EexitError:
     )
 
 
-def _texts(table: Table, positions: Sequence[int], column: str, reading: Reading) -> list[str]:
-    texts, limit = read_strings_at(table, positions, column, "text"), reading.limits.max_row_length
-    for position, text in zip(positions, texts, strict=True):
-        if len(text) > limit:
-            raise EexitError(
-                f"{table.place(position)} has {len(text):,} characters, over the limit of {limit:,}. "
-                f"Shorten it, or raise {reading.prefix}max_row_length."
-            )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise EexitError(
-                f"{table.place(position)} holds half of a character, {text[error.start]!a}. Remove it."
-            ) from error
-    return texts
+def _text(table: Table, position: int, column: str, cell: Any, reading: Reading) -> str:
+    text = _string(table, position, column, cell, "text")
+    if len(text) > (limit := reading.limits.max_row_length):
+        raise EexitError(
+            f"{table.place(position)} has {len(text):,} characters, over the limit of {limit:,}. "
+            f"Shorten it, or raise {reading.prefix}max_row_length."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise EexitError(
+            f"{table.place(position)} holds half of a character, {text[error.start]!a}. Remove it."
+        ) from error
+    return text
 
 
 def _image(table: Table, position: int, column: str, cell: Any, reading: Reading) -> EncodedImage:

@@ -96,7 +96,7 @@ class DocumentSources(Sources):
         self.text_column = self.text_column or columns[0]
         self.rows_are_documents |= not self.start
         cells = table.cells(columns[0], range(len(table)))
-        filled = [position for position, cell in enumerate(cells) if not is_missing(cell)]
+        filled = [at for at, cell in enumerate(cells) if not is_missing(cell) or at in table.faults]
         texts = dict(zip(filled, read_inputs_at(table, filled, kind, columns, self.reading), strict=True))
         clusters = dict(zip(filled, self._clusters(table, filled), strict=False))
         for position in range(len(table)):

@@ -1,9 +1,11 @@
 """What every reader returns: named columns whose cells are fetched on demand."""
 
+import gzip
 import unicodedata
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,10 +13,12 @@ from eexit.errors import EexitError
 from eexit.inputs import MAX_IMAGE_PIXELS
 
 ColumnKind = Literal["text", "image", "other"]
-Record = tuple[int, Mapping[str, Any]]
-"""A row's number in its file, and its cells by column."""
+Record = tuple[int, Mapping[str, Any] | EexitError]
+"""A row's number in its file, and its cells by column, or why it has none."""
 
 CHUNK_ROWS = 1024
+GZIP_RATIO = 1032
+"""The most bytes that one byte of a gzip file can unpack to."""
 IMAGE_SUFFIXES = (
     ".avif",
     ".bmp",
@@ -67,6 +71,8 @@ class Table:
     paths: Sequence[Path] | None = None
     """Each row's own file, in a folder of images."""
     notices: tuple[str, ...] = ()
+    faults: Mapping[int, str] = field(default_factory=dict)
+    """By position, the message for each row that could not be parsed. Its cells are empty."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -95,15 +101,55 @@ def check_unpacked(path: Path, size: int, reading: Reading) -> None:
         )
 
 
+def check_file_size(path: Path, reading: Reading) -> None:
+    """Refuse a file that is too large to hold whole. A gzip file is unpacked, and nothing is kept."""
+    limit = reading.limits.max_unpacked_bytes
+    with suppress(OSError, EOFError, zlib.error):  # The file's reader names these.
+        size = path.stat().st_size
+        if path.suffix.lower() == ".gz" and size * GZIP_RATIO > limit:
+            with gzip.open(path) as file:
+                size = 0
+                while size <= limit and (block := file.read(2**20)):
+                    size += len(block)
+        if size > limit:
+            raise EexitError(
+                f"{path} unpacks to more than the limit of {limit:,} bytes. "
+                f"Divide it, or raise {reading.prefix}max_unpacked_bytes."
+            )
+
+
 def chunked(path: Path, records: Iterator[Record], notices: tuple[str, ...] = ()) -> Iterator[Table]:
     """Records as tables of bounded size. A column's first value says what the column holds."""
     kinds: dict[str, ColumnKind] = {}
-    while chunk := list(islice(records, CHUNK_ROWS)):
-        columns = dict.fromkeys([*kinds, *(column for _, cells in chunk for column in cells)])
-        values = {column: [cells.get(column) for _, cells in chunk] for column in columns}
+    for chunk in _chunks(records):
+        faults = {at: str(cells) for at, (_, cells) in enumerate(chunk) if isinstance(cells, EexitError)}
+        rows = [{} if isinstance(cells, EexitError) else cells for _, cells in chunk]
+        columns = dict.fromkeys([*kinds, *(column for cells in rows for column in cells)])
+        if faults and not columns:
+            raise EexitError(next(iter(faults.values())))
+        values = {column: [cells.get(column) for cells in rows] for column in columns}
         kinds = {column: kinds.get(column) or _kind_of(values[column]) for column in columns}
         numbers = [number for number, _ in chunk]
-        yield Table(str(path), kinds, numbers, from_lists(values), folder=path.parent, notices=notices)
+        yield Table(
+            str(path), kinds, numbers, from_lists(values), folder=path.parent, notices=notices, faults=faults
+        )
+
+
+def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
+    """Group the records. Those before an error are handed on before it is raised."""
+    chunk: list[Record] = []
+    try:
+        for record in records:
+            chunk.append(record)
+            if len(chunk) == CHUNK_ROWS:
+                yield chunk
+                chunk = []
+    except EexitError:
+        if chunk:
+            yield chunk
+        raise
+    if chunk:
+        yield chunk
 
 
 def from_lists(values: Mapping[str, Sequence[Any]]) -> Callable[[str, Sequence[int]], list[Any]]:

@@ -105,7 +105,7 @@ def test_quoted_line_breaks(separator):
         ("a.jsonl", '{"text":"a","label":[1,2]}', "must hold one label"),
         ("a.jsonl", '{"text":"a","label":1,"label":2}', "same key twice"),
         ("a.jsonl", '{"text":"\\ud83d","label":1}', "half of a character"),
-        ("a.json", '[{"text":"a","label":1}]', "row 1 is not an object"),
+        ("a.json", '[["a",1]]', "row 1 is not an object"),
         ("a.xlsx", "text,label", "not a readable workbook"),
         ("a.parquet", "text,label", "not a readable Parquet"),
         ("a.xls", "text,label", "not a kind of file"),
