@@ -21,6 +21,7 @@ from eexit.bench import timing
 from eexit.bench.contestants import ONE_EXIT, one_exit
 from eexit.bench.replay import Replay, spread
 from eexit.conformal.outputs import Rows
+from eexit.devices import choose_device
 from eexit.methods.base import Rule
 from eexit.models import MultiExitModel
 from eexit.models.flops import FlopsModel
@@ -28,7 +29,6 @@ from eexit.runtime.engines import Engine, Window, engine_type
 from eexit.runtime.gpu import cuda
 from eexit.runtime.gpu.runner import LAUNCH_VARIABLE
 from eexit.runtime.gpu.single import LAUNCHES
-from eexit.runtime.loading import choose_device
 
 OVER_FLOPS_ALONE, OVER_FLOPS_POOLED, WITH_NO_EXIT = 0.10, 0.07, 1.15
 

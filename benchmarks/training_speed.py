@@ -20,10 +20,10 @@ import eexit
 from eexit.bench import timing
 from eexit.data.roles import load_roles
 from eexit.data.rows import Roles
+from eexit.devices import choose_device
 from eexit.models import MultiExitModel
 from eexit.models.adapters import load_backbone
 from eexit.models.batching import length_batches
-from eexit.runtime.loading import choose_device
 from eexit.training.losses import exit_losses
 from eexit.training.sampler import BATCHES_PER_POOL
 

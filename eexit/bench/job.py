@@ -6,17 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from eexit.bench.classifier import DEFAULT_BATCH_SIZES, bench_classifier, check_engines, rows_for
 from eexit.bench.replay import Replay, spread
-from eexit.bench.settings import BenchSettings
+from eexit.bench.settings import EXPORTED, BenchSettings
 from eexit.bench.workloads import RunWorkload
 from eexit.data.settings import DataSettings
+from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
+from eexit.methods.stochastic import StochasticRule
 from eexit.models import Backbone
 from eexit.run.folder import Run, open_run
 from eexit.runtime.decoder_loading import is_language_run
 from eexit.runtime.engines import GENERAL
-from eexit.runtime.loading import choose_device
+from eexit.runtime.engines.choice import serving_device
 
 DEFAULT_FLOPS_FRACTION = 0.5
 
@@ -37,9 +41,11 @@ def benchmark(
         backbone: For a run built on a backbone of your own, an instance of it.
     """
     settings = settings or BenchSettings()
-    device, opened = choose_device(settings.device), None if run is None else open_run(run)
+    opened = None if run is None else open_run(run)
+    device = timed_device(settings, opened)
+    announce(device)
     if opened and is_language_run(opened) and not settings.replay:
-        return bench_language(opened, settings, data)
+        return bench_language(opened, settings, device, data)
     check_engines(settings.engines, device)
     if settings.replay:
         rows = max(rows_for(settings, size, device) for size in settings.batch_sizes(DEFAULT_BATCH_SIZES))
@@ -48,6 +54,15 @@ def benchmark(
     if opened is None:
         raise EexitError("Give a run folder, or --replay with a model's shape.")
     return bench_classifier(RunWorkload(opened, device, data, backbone), opened.label_names, settings)
+
+
+def timed_device(settings: BenchSettings, run: Run | None) -> torch.device:
+    """A classifier is calibrated for the device if need be. Other runs are timed where they are served."""
+    if settings.device == "auto" and EXPORTED.keys() & settings.engines:
+        return torch.device("cpu")
+    if run and not settings.replay and (is_language_run(run) or isinstance(run.rule, StochasticRule)):
+        return serving_device(run, settings.device)
+    return choose_device(settings.device)
 
 
 def replayed_depths(settings: BenchSettings, run: Run | None, n_blocks: int) -> Mapping[int, float]:
@@ -66,7 +81,9 @@ def replayed_depths(settings: BenchSettings, run: Run | None, n_blocks: int) -> 
     return counts
 
 
-def bench_language(run: Run, settings: BenchSettings, data: DataSettings | None) -> dict[str, Any]:
+def bench_language(
+    run: Run, settings: BenchSettings, device: torch.device, data: DataSettings | None
+) -> dict[str, Any]:
     from eexit.bench.generation import bench_generation
 
     sizes = settings.batch_sizes([1])
@@ -77,4 +94,4 @@ def bench_language(run: Run, settings: BenchSettings, data: DataSettings | None)
         "max_new_tokens": settings.max_new_tokens,
         "data": data,
     }
-    return bench_generation(run, device=settings.device, batch_size=sizes[0], rows=settings.rows, **options)
+    return bench_generation(run, device=device, batch_size=sizes[0], rows=settings.rows, **options)

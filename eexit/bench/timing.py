@@ -85,8 +85,9 @@ def machine(device: torch.device) -> dict[str, Any]:
     """What a reader needs to compare these times with others."""
     installed = {each.name.lower(): each.version for each in metadata.distributions()}
     cpu = f"{platform.machine()} CPU with {torch.backends.cpu.get_cpu_capability()}"
+    other = cpu if device.type == "cpu" else f"{device.type} ({cpu})"
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else other,
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
         "versions": {"python": platform.python_version()}

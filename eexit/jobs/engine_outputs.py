@@ -1,17 +1,21 @@
 """The held-out rows' logits in the arithmetic of each engine that is to get a threshold."""
 
 import logging
+import math
+import timeit
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from eexit import distributed
 from eexit.conformal.outputs import ExitOutputs
 from eexit.data.rows import LabelledRows
 from eexit.errors import EexitError
 from eexit.models import MultiExitModel
 from eexit.models.flops import FlopsModel
+from eexit.models.precision import serving
 from eexit.models.storage import probe_logits
 from eexit.run.folder import Run
 from eexit.runtime.engines import GENERAL, Engine, engine_type
@@ -25,6 +29,11 @@ class Planned:
     engine: type[Engine]
     device: torch.device
     roles: tuple[str, ...] = ("calibration", "test")
+
+
+CPU_PASS = Planned(Engine, torch.device("cpu"), ("calibration",))
+"""Lets a run that was calibrated on a GPU be served without one."""
+TIMED_WIDTH = 1024
 
 
 @dataclass(frozen=True)
@@ -42,10 +51,32 @@ def plan_engine(name: str, device: torch.device) -> Planned:
     return Planned(engine_type(name), device)
 
 
-def plan_engines(names: Sequence[str], device: torch.device) -> list[Planned]:
-    """What to calibrate besides the general engine on `device`. The CPU always gets a threshold."""
+def plan_engines(names: Sequence[str], device: torch.device, cpu_threshold: bool = True) -> list[Planned]:
+    """What to calibrate besides the general engine on `device`."""
     planned = [plan_engine(name, device) for name in dict.fromkeys(names) if name != GENERAL]
-    return planned + [Planned(Engine, torch.device("cpu"), ("calibration",))] * (device.type != "cpu")
+    return [*planned, CPU_PASS] if cpu_threshold and device.type != "cpu" else planned
+
+
+def announce_cpu_pass(planned: Sequence[Planned], model: MultiExitModel, rows: LabelledRows) -> None:
+    """Say what the CPU's threshold will cost, if it is planned. `rows` are the calibration rows."""
+    if CPU_PASS not in planned or distributed.rank():
+        return
+    flops = float(FlopsModel(model).costs(model.lengths(rows.inputs)).full.sum())
+    seconds = math.ceil(flops / cpu_flops_per_second())
+    logger.info(
+        "The CPU gets its own threshold, from one more pass over the %s calibration rows: %.3g TFLOP, or "
+        "about %s on this CPU at best. `--cpu_threshold false` leaves it out.",
+        f"{len(rows):,}",
+        flops / 1e12,
+        f"{seconds} s" if seconds < 120 else f"{seconds // 60} min",
+    )
+
+
+def cpu_flops_per_second() -> float:
+    """Of a float32 matrix product, which no model exceeds by much."""
+    square = torch.ones(TIMED_WIDTH, TIMED_WIDTH, device="cpu")
+    with serving(square.device):
+        return 2 * TIMED_WIDTH**3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=3))
 
 
 def inherited_engines(run: Run, device: torch.device) -> list[str]:

@@ -7,11 +7,12 @@ import safetensors.torch
 import torch
 from tokenizers import Tokenizer
 
+from eexit.devices import choose_device
 from eexit.errors import EexitError
 from eexit.files import atomic, to_json, write_text
 from eexit.models.decoders import ExitDecoder, storage
 from eexit.run.folder import MODEL, TOKENIZER, WEIGHTS, Run, read_json
-from eexit.runtime.loading import choose_device, read_description
+from eexit.runtime.loading import read_description
 
 TASK = "language_model"
 

@@ -32,11 +32,12 @@ class Posterior:
     def __init__(self, heads: Heads, noise: float) -> None:
         self.heads = heads.eval().requires_grad_(False)
         self.means = [layer.weight for layer in output_layers(heads)]
-        self.priors = [mean.detach().clone() for mean in self.means]
+        self.priors = [mean.detach().to("cpu", copy=True) for mean in self.means]
         self.variances = [noise**2 / mean.shape[1] for mean in self.means]
 
     def kl(self) -> Tensor:
-        parts = zip(self.means, self.priors, self.variances, strict=True)
+        """On the CPU, since Apple GPUs have no float64."""
+        parts = zip([mean.cpu() for mean in self.means], self.priors, self.variances, strict=True)
         return torch.stack(
             [(mean.double() - prior).square().sum() / (2 * variance) for mean, prior, variance in parts]
         ).sum()

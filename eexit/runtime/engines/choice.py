@@ -4,19 +4,46 @@ import logging
 
 import torch
 
+from eexit.devices import choose_device
 from eexit.errors import EexitError
+from eexit.methods.stochastic import StochasticRule
 from eexit.models import Backbone
 from eexit.run.certificate import engine_key
 from eexit.run.folder import Run
+from eexit.runtime.decoder_loading import is_language_run
 from eexit.runtime.engines import GENERAL, Engine, engine_type
-from eexit.runtime.loading import choose_device, load_model, read_description
+from eexit.runtime.loading import load_model, read_description
 
 logger = logging.getLogger("eexit")
 
 
+def serving_device(run: Run, device: str | torch.device, name: str = GENERAL) -> torch.device:
+    """The device to run on. "auto" gives way to the CPU if only that has a threshold for the engine."""
+    best = choose_device(device)
+    if device != "auto":
+        return best
+    if engine_type(name).unavailable(best, run.rule):
+        name = GENERAL
+    if run.served_by(engine_key(name, best.type)) or not run.served_by(engine_key(name, "cpu")):
+        return best
+    logger.warning("Using the CPU: the run has no threshold for %s. %s", best.type, remedy(run, name, best))
+    return torch.device("cpu")
+
+
+def remedy(run: Run, name: str, device: torch.device) -> str:
+    """How to get a threshold for this engine and device."""
+    if is_language_run(run):
+        return f"`eexit certify RUN --data.path PATH --device {device.type} --out NEW` makes one."
+    if isinstance(run.rule, StochasticRule):
+        command = f"eexit bound FITTED_RUN --trainer '{{accelerator: {device.type}}}' --out NEW"
+        return f"`{command}` makes one, for the {GENERAL} engine."
+    command = f"eexit certify RUN --engines '[{name}]' --device {device.type} --out NEW"
+    return f"`{command}` adds one, from the same calibration rows."
+
+
 def choose_engine(run: Run, name: str, device: str | torch.device) -> tuple[Run, torch.device]:
     """The run as the engine serves it. One that cannot run here gives way to the general engine."""
-    target = choose_device(device)
+    target = serving_device(run, device, name)
     if reason := engine_type(name).unavailable(target, run.rule):
         logger.warning(
             "The %s engine cannot run, since %s. Using %s, with its own threshold.", name, reason, GENERAL
@@ -24,14 +51,10 @@ def choose_engine(run: Run, name: str, device: str | torch.device) -> tuple[Run,
         name = GENERAL
     if served := run.served_by(engine_key(name, target.type)):
         return served, target
-    remedy = f"eexit certify RUN --engines '[{name}]' --device {target.type} --out NEW"
-    if device == "auto" and (served := run.served_by(engine_key(name, "cpu"))):
-        logger.warning("Using the CPU: the run has no threshold for %s. `%s` adds one.", target.type, remedy)
-        return served, torch.device("cpu")
     keys = ", ".join(claim.key for claim in (run.certificate, *run.certificate.engines))
     raise EexitError(
         f"{run.folder} has no threshold for the {name} engine on {target.type}, only for {keys}. "
-        f"`{remedy}` adds one, from the same calibration rows."
+        + remedy(run, name, target)
     )
 
 

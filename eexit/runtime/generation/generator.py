@@ -13,6 +13,7 @@ from eexit.errors import EexitError
 from eexit.models.decoders import ExitDecoder
 from eexit.run.folder import Run
 from eexit.runtime.decoder_loading import load_exit_decoder
+from eexit.runtime.engines.choice import serving_device
 from eexit.runtime.generation.adaptive import AdaptiveDecoding, ExitRule
 from eexit.runtime.generation.drafts import SIGNALS, Draft
 from eexit.runtime.generation.exact import DraftRule, ExactDecoding
@@ -218,4 +219,4 @@ def level_within(plan: Plan, disagreement: float | None) -> Level:
 
 
 def load_generator(run: Run, device: str | torch.device = "auto") -> Generator:
-    return Generator.of(run, load_exit_decoder(run, device))
+    return Generator.of(run, load_exit_decoder(run, serving_device(run, device)))
