@@ -5,6 +5,7 @@ Each kind's code is imported only when it is needed, so that an export opens wit
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,7 +34,7 @@ def load(
     Args:
         run: The folder.
         engine: One that the run has a threshold for; by default eager. If it cannot run here, eager is used.
-        device: Where the model runs; by default a CUDA GPU if there is one and the run is calibrated for it.
+        device: Where the model runs; by default a GPU if there is one and the run is calibrated for it.
         backbone: For a run built on a backbone of your own, an instance of it. It receives the run's weights.
         threads: For an export, the threads of each graph; by default one for each core.
     """
@@ -42,9 +43,11 @@ def load(
 
         elsewhere = str(device) not in ("auto", "cpu")
         refuse("An export", engine=engine, backbone=backbone, device=device if elsewhere else None)
+        logging.getLogger("eexit").info("Device: cpu.")  # `announce` needs torch.
         return ExportedPredictor(folder, threads)
     refuse("A run", threads=threads or None)
     opened, is_language = open_any(run, engine=engine, backbone=backbone)
+    device = announced_device(opened, device, engine)
     if is_language:
         from eexit.runtime.language import LanguageModel
 
@@ -78,7 +81,8 @@ def evaluate(
         policy: Changes to when rows stop, such as `budget=2`.
     """
     opened, is_language = open_any(run, engine=engine, backbone=backbone)
-    options: dict[str, Any] = policy | {"device": device, "batch_size": batch_size}
+    target = announced_device(opened, device, engine)
+    options: dict[str, Any] = policy | {"device": str(target), "batch_size": batch_size}
     if is_language:
         from eexit.jobs.language.evaluate import evaluate_language_model
 
@@ -97,6 +101,7 @@ def recalibrate(
     batch_size: int = 32,
     backbone: Backbone | None = None,
     engines: Sequence[str] | None = None,
+    cpu_threshold: bool = True,
     examples: int | None = None,
     generation: Mapping[str, Any] | None = None,
     **options: Any,
@@ -111,6 +116,7 @@ def recalibrate(
         batch_size: Rows in one forward pass.
         backbone: The run's backbone, if it was built on one of your own.
         engines: Those to calibrate besides eager; by default the run's.
+        cpu_threshold: On a GPU, also calibrate on the CPU, so that the run can be served without one.
         examples: How many test rows report.html shows.
         generation: For a language model, changes to its `GenerationSettings`.
         options: Changes to the run's method settings, such as `alpha=0.05`.
@@ -135,7 +141,19 @@ def recalibrate(
     from eexit.jobs.recalibrate import recalibrate_classifier
 
     refuse("A classifier", generation=generation or None)
-    return recalibrate_classifier(opened, data, out, backbone=backbone, engines=engines, **options)
+    return recalibrate_classifier(
+        opened, data, out, backbone=backbone, engines=engines, cpu_threshold=cpu_threshold, **options
+    )
+
+
+def announced_device(run: Run, device: str | torch.device, engine: str | None = None) -> torch.device:
+    """Choose where the run is served, and say so."""
+    from eexit.devices import announce
+    from eexit.runtime.engines.choice import serving_device
+
+    target = serving_device(run, device if run.has_model else "cpu", engine or "eager")
+    announce(target)
+    return target
 
 
 def open_any(run: str | Path, **classifier_only: Any) -> tuple[Run, bool]:

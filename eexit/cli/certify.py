@@ -35,6 +35,9 @@ def build_parser() -> Parser:
     parser.add_argument(
         "--engines", type=list[str], help=f"{ENGINES_HELP} With no data, on the run's own rows."
     )
+    parser.add_argument(
+        "--cpu_threshold", type=bool, default=True, help="On a GPU, also calibrate on the CPU."
+    )
     parser.add_argument("--examples", type=int, help="Test rows shown in report.html.")
     parser.add_class_arguments(MethodSettings)
     parser.add_class_arguments(GenerationSettings, "generation")
@@ -59,6 +62,7 @@ def certify(given: dict[str, Any], device: str, batch_size: int) -> Run:
         from eexit.jobs.add_engines import add_engines
 
         return add_engines(str(run), given["engines"], out, device=device, batch_size=batch_size)
+    of_model["cpu_threshold"] = given.get("cpu_threshold", True)
     return recalibrate(str(run), data, out, device=device, batch_size=batch_size, **options | of_model)
 
 

@@ -71,6 +71,9 @@ class FitCLI(LightningCLI):
         else:
             parser.add_argument("--cache", type=str | None, help="Where frozen features are kept.")
             parser.add_argument("--engines", type=list[str], default=[], help=ENGINES_HELP)
+            parser.add_argument(
+                "--cpu_threshold", type=bool, default=True, help="On a GPU, also calibrate on the CPU."
+            )
             parser.add_class_arguments(TrainingSettings, "training")
         parser.add_lightning_class_args(Trainer, "trainer")
         defaults = TRAINER_DEFAULTS | (LANGUAGE_TRAINER_DEFAULTS if self.task == LANGUAGE else {})
@@ -99,7 +102,8 @@ class FitCLI(LightningCLI):
         options = self.config_init
         method = MethodSettings(**{field.name: options[field.name] for field in fields(MethodSettings)})
         language = self.task == LANGUAGE
-        own = {name: options[name] for name in (("generation",) if language else ("cache", "engines"))}
+        names = ("generation",) if language else ("cache", "engines", "cpu_threshold")
+        own = {name: options[name] for name in names}
         return (fit_language_model if language else fit)(
             Path(options.out),
             options.data,

@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from eexit.data.settings import DataSettings
+from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.files import atomic, plain, to_json, write_text
 from eexit.inputs import probe_inputs
@@ -25,7 +26,7 @@ from eexit.run import folder as run_folder
 from eexit.run.certificate import engine_key
 from eexit.run.logits import read_outputs
 from eexit.runtime.latency import timed
-from eexit.runtime.loading import choose_device, load_model, read_description
+from eexit.runtime.loading import load_model, read_description
 
 COPIED = (*run_folder.FINGERPRINTED, run_folder.DIAGNOSTICS, run_folder.PUBLISHED)
 
@@ -80,6 +81,7 @@ def add_engines(
         backbone: The run's backbone, if it was built on one of your own.
     """
     folder, target = Path(out).expanduser(), choose_device(device)
+    announce(target)
     run_folder.check_out(folder)
     old = run_folder.open_run(run)
     check_is_classifier(old)

@@ -1,7 +1,7 @@
 """A PAC-Bayes-kl bound from a frozen run's train rows, and the stochastic predictor that it is about."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from eexit.data.rows import LabelledRows, Roles
 from eexit.data.settings import DataSettings
 from eexit.design import check_method
 from eexit.jobs.bound_inputs import BoundSettings, own_roles, read_config, split_train, with_prior_labels
-from eexit.jobs.certification import Assessment, Origin, assess_rule, write_config
+from eexit.jobs.certification import Assessment, Origin, assess_engine, assess_rule, write_config
+from eexit.jobs.engine_outputs import Planned, announce_cpu_pass, engine_outputs, plan_engines
 from eexit.jobs.error_bounds import fresh_rows
 from eexit.jobs.fit import SCHEDULE_OPTIONS, cache_root, held_out_outputs, identity, train_outputs
 from eexit.jobs.gibbs import Declared, check_supported, pac_bayes_bound
@@ -48,6 +49,7 @@ def bound(
     cache: str | Path | None = None,
     trainer: Mapping[str, Any] | None = None,
     backbone: Backbone | None = None,
+    cpu_threshold: bool = True,
     **options: Any,
 ) -> run_folder.Run:
     """Write a new run with the same backbone and roles, new stochastic heads, and a bound on their error.
@@ -59,6 +61,7 @@ def bound(
         cache: Where frozen features are kept; by default where the run kept them.
         trainer: Arguments for the Trainer that fits the prior, on one device; by default the run's epochs.
         backbone: The run's backbone, if it was built on one of your own.
+        cpu_threshold: On a GPU, also calibrate on the CPU, so that the run can be served without one.
         options: Changes to the run's method settings, such as `delta=0.01`.
     """
     folder, settings = Path(out).expanduser(), settings or BoundSettings()
@@ -66,6 +69,9 @@ def bound(
     old = run_folder.open_run(run)
     config, method = read_config(old), inherited(old.settings, options)
     check_supported(method)
+    schedule = {name: value for name, value in config["trainer"].items() if name in SCHEDULE_OPTIONS}
+    trainers = Trainers(folder, schedule | dict(trainer or {}) | {"devices": 1})
+    planned = plan_engines([], trainers.device, cpu_threshold)
     roles = own_roles(old, DataSettings(**config["data"]))
     roles = with_prior_labels(roles, split_train(roles.rows["train"], settings.prior_share)[0])
     prior_rows, bound_rows = split_train(roles.rows["train"], settings.prior_share)
@@ -74,8 +80,7 @@ def bound(
     model = new_heads(load_model(old, "cpu", backbone), config["model"]["dropout"], roles, seed)
     design, n_calibration = roles.rows["design"], len(roles.rows["calibration"])
     check_method(method, len(model.depths), len(design), n_calibration, depths=model.depths)
-    schedule = {name: value for name, value in config["trainer"].items() if name in SCHEDULE_OPTIONS}
-    trainers = Trainers(folder, schedule | dict(trainer or {}) | {"devices": 1})
+    announce_cpu_pass(planned, model, roles.rows["calibration"])
     job = Training(model, FlopsModel(model), prior_rows, design, training, method, trainers, seed)
     sources = {"run": str(old.folder.resolve()), "bound": asdict(settings), "data": config["data"]}
     with run_folder.sole_writer(folder):
@@ -84,7 +89,7 @@ def bound(
         logger.info("%d train rows fit the prior, and %d give the bound.", len(prior_rows), len(bound_rows))
         features = job.run(plan_stages(model, training)[0], cache_root(cache or config.get("cache")))
         assert features is not None
-        assessment = assess_posterior(job, roles, bound_rows, features, settings)
+        assessment = assess_posterior(job, roles, bound_rows, features, settings, planned)
         save_model(folder, model.cpu(), roles.columns)
         return assessment.save(folder)
 
@@ -101,7 +106,12 @@ def new_heads(old: MultiExitModel, dropout: float, roles: Roles, seed: int) -> M
 
 
 def assess_posterior(
-    job: Training, roles: Roles, rows: LabelledRows, features: FeatureCache, settings: BoundSettings
+    job: Training,
+    roles: Roles,
+    rows: LabelledRows,
+    features: FeatureCache,
+    settings: BoundSettings,
+    planned: Sequence[Planned] = (),
 ) -> Assessment:
     """The model holds the prior's mean, and is left with the posterior's. `rows` are the bound's."""
     model, method, batch_size = job.model.to(job.trainers.device), job.method, job.settings.eval_batch_size
@@ -131,4 +141,9 @@ def assess_posterior(
     origin = Origin(ENGINE, PRECISION, train.keys, clusters=clusters, bounds=(found,), cluster_column=column)
     origin = replace(origin, device=job.trainers.device.type, rounding=ROUNDING[PRECISION])
     choices = calibration_choices(declared.method, model.n_labels)
-    return assess_rule(method, outputs, roles.label_names, origin, rule, claim, choices)
+    engines = []
+    for each in engine_outputs(model, planned, roles.rows, batch_size, job.flops):
+        calibration = each.outputs["calibration"]
+        calibrated = declared.calibrate(calibration, ROUNDING[each.precision])
+        engines.append(assess_engine(*calibrated, each, calibration, origin))
+    return assess_rule(method, outputs, roles.label_names, origin, rule, claim, choices, engines)

@@ -143,12 +143,20 @@ def calibrate_engine(
 ) -> CalibratedEngine:
     calibration = replace(engine.outputs["calibration"], label_names=label_names)
     rule, claim = method.calibrate(calibration)
-    rule = allowing_rounding(rule, rounding := ROUNDING[engine.precision])
+    return assess_engine(
+        allowing_rounding(rule, ROUNDING[engine.precision]), claim, engine, calibration, origin
+    )
+
+
+def assess_engine(
+    rule: Rule, claim: Claim, engine: EngineOutputs, calibration: ExitOutputs, origin: Origin
+) -> CalibratedEngine:
+    """Describe and measure an engine's rule, which already has its room for rounding."""
     arithmetic: dict[str, Any] = {
         "engine": engine.name,
         "precision": engine.precision,
         "device": engine.device,
-        "rounding": rounding,
+        "rounding": ROUNDING[engine.precision],
     }
     test = engine.outputs.get("test")
     return CalibratedEngine(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.jobs.certification import Origin, assess, check_outputs, write_config
 from eexit.methods.settings import MethodSettings
@@ -31,6 +32,7 @@ def certify_logits(
     run_folder.check_out(folder)
     if path == (folder / run_folder.LOGITS).resolve():
         raise EexitError(f"--out {folder} would overwrite {logits}. Name a new folder.")
+    announce(choose_device("cpu"))
     outputs, label_names = read_outputs(path or logits)
     check_outputs(settings, outputs)
     sizes = ", ".join(f"{len(rows):,} {role}" for role, rows in outputs.items())

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from eexit import distributed
 from eexit.conformal.outputs import ExitOutputs
 from eexit.data.rows import LabelledRows
 from eexit.errors import EexitError
@@ -59,7 +58,7 @@ def plan_engines(names: Sequence[str], device: torch.device, cpu_threshold: bool
 
 def announce_cpu_pass(planned: Sequence[Planned], model: MultiExitModel, rows: LabelledRows) -> None:
     """Say what the CPU's threshold will cost, if it is planned. `rows` are the calibration rows."""
-    if CPU_PASS not in planned or distributed.rank():
+    if CPU_PASS not in planned:
         return
     flops = float(FlopsModel(model).costs(model.lengths(rows.inputs)).full.sum())
     seconds = math.ceil(flops / cpu_flops_per_second())

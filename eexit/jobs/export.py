@@ -12,6 +12,7 @@ from torch import Tensor
 
 from eexit.conformal.outputs import ExitOutputs
 from eexit.data.settings import DataSettings
+from eexit.devices import announce
 from eexit.errors import EexitError
 from eexit.files import to_json, write_text
 from eexit.inputs import Input, probe_inputs
@@ -50,6 +51,7 @@ def export(
     folder = Path(out).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise EexitError(f"--out {out} is in use. Name a new folder.")
+    announce(torch.device("cpu"))
     opened = open_run(run)
     check_is_classifier(opened)
     check_exportable(opened.rule)

@@ -21,7 +21,7 @@ from eexit.design import check_method
 from eexit.errors import EexitError
 from eexit.files import fingerprint_value, plain, write_text
 from eexit.jobs.certification import EXAMPLES, Origin, certify_outputs, selects_on_train
-from eexit.jobs.engine_outputs import Planned, engine_outputs, plan_engines
+from eexit.jobs.engine_outputs import Planned, announce_cpu_pass, engine_outputs, plan_engines
 from eexit.jobs.head_complexity import head_complexity
 from eexit.jobs.rows import clusters_of, select_rows
 from eexit.jobs.training import Training
@@ -61,6 +61,7 @@ def fit(
     seed: int = 0,
     cache: str | Path | None = None,
     engines: Sequence[str] = (),
+    cpu_threshold: bool = True,
     examples: int = EXAMPLES,
     config: dict[str, Any] | None = None,
 ) -> run_folder.Run | None:
@@ -77,6 +78,7 @@ def fit(
         seed: Seeds the weights, the batches and dropout. The roles follow `data.seed`.
         cache: Where frozen features are kept; by default $EEXIT_CACHE, or else the user's cache folder.
         engines: Those to calibrate besides eager, each with its own threshold.
+        cpu_threshold: On a GPU, also calibrate on the CPU, so that the run can be served without one.
         examples: How many test rows report.html shows. With 0, the run holds none of your texts or images.
         config: What config.yaml and the loggers record; by default the plain values of these arguments.
     """
@@ -87,7 +89,7 @@ def fit(
         raise EexitError(f"--examples must be 0 or more; got {examples}.")
     run_folder.check_out(folder)
     trainers = Trainers(folder, trainer or {})
-    planned = plan_engines(engines, trainers.device)
+    planned = plan_engines(engines, trainers.device, cpu_threshold)
     roles = load_roles(data)
     if trainers.is_main:
         logger.info("%s", describe_roles(roles))
@@ -100,7 +102,9 @@ def fit(
     with run_folder.sole_writer(folder) if trainers.is_main else nullcontext():
         if trainers.is_main:
             run_folder.begin(folder, identity(job))
-            record(job, data, {"engines": list(engines), "examples": examples} | (config or {}))
+            given = {"engines": list(engines), "cpu_threshold": cpu_threshold, "examples": examples}
+            record(job, data, given | (config or {}))
+            announce_cpu_pass(planned, network, roles.rows["calibration"])
         run = train_and_certify(job, stages, roles, cache_root(cache), planned, examples)
     if run:
         publish(trainers.loggers, run)

@@ -15,11 +15,12 @@ from eexit.data.roles import load_held_out
 from eexit.data.rows import Columns, LabelledRows
 from eexit.data.settings import DataSettings
 from eexit.design import check_method, unread_options
+from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.files import atomic, to_json, write_text
 from eexit.inputs import probe_inputs
 from eexit.jobs.certification import EXAMPLES, Origin, assess, write_config
-from eexit.jobs.engine_outputs import engine_outputs, inherited_engines, plan_engines
+from eexit.jobs.engine_outputs import announce_cpu_pass, engine_outputs, inherited_engines, plan_engines
 from eexit.jobs.rows import clusters_of, select_rows
 from eexit.methods.rounding import ROUNDING
 from eexit.methods.settings import MethodSettings
@@ -28,7 +29,7 @@ from eexit.models.precision import ENGINE, PRECISION
 from eexit.run import folder as run_folder
 from eexit.run.logits import read_outputs
 from eexit.runtime.latency import timed
-from eexit.runtime.loading import choose_device, load_model, read_columns
+from eexit.runtime.loading import load_model, read_columns
 from eexit.runtime.outputs import exit_outputs
 
 logger = logging.getLogger("eexit")
@@ -43,17 +44,21 @@ def recalibrate_classifier(
     batch_size: int = 32,
     backbone: Backbone | None = None,
     engines: Sequence[str] | None = None,
+    cpu_threshold: bool = True,
     examples: int = EXAMPLES,
     **options: Any,
 ) -> run_folder.Run:
     """The same model and design rows, calibrated on `data`. `eexit.recalibrate` describes the arguments."""
     folder, target = Path(out).expanduser(), choose_device(device)
-    planned = plan_engines(inherited_engines(old, target) if engines is None else engines, target)
+    announce(target)
+    names = inherited_engines(old, target) if engines is None else engines
+    planned = plan_engines(names, target, cpu_threshold)
     settings, stored = inherited(old.settings, options), read_outputs(old.folder / run_folder.LOGITS)[0]
     fresh, filtered = fresh_roles(old, data)
     outputs = {role: rows for role, rows in stored.items() if role in ("train", "design")}
     check_roles(settings, stored, fresh)
     model = load_model(old, device=target, backbone=backbone)
+    announce_cpu_pass(planned, model, fresh["calibration"])
     outputs |= {role: exit_outputs(model, rows, role, batch_size) for role, rows in fresh.items()}
     if settings.max_latency is not None and "design" in outputs:
         # The design rows' inputs are not stored, and the fresh rows may influence no choice.

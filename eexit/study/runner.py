@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.jobs.fit import cache_root
 from eexit.study.base import Study
@@ -64,6 +65,9 @@ def run_study(
 def open_cells(config: StudyConfig, plan: Mapping[str, Study], cache: Path) -> dict[str, Source]:
     """Read every cell's data and backbone, so that a slip shows before hours of training."""
     sources, data_folder = {}, config.data_folder and config.data_folder.expanduser()
+    used = [config.cells[name] for study in plan.values() for name in study.cells or ()]
+    if all(cell.simulation or cell.logits for cell in used):  # A trained cell names its own device.
+        announce(choose_device("cpu"))
     for name, cell in config.cells.items():
         if not (users := {key: study for key, study in plan.items() if name in (study.cells or ())}):
             continue

@@ -10,6 +10,7 @@ import torch
 
 from eexit.data.documents import Documents, hashes_of
 from eexit.data.settings import DataSettings
+from eexit.devices import announce
 from eexit.errors import EexitError
 from eexit.files import atomic, to_json, write_text
 from eexit.jobs.certification import EXAMPLES, write_config
@@ -21,6 +22,7 @@ from eexit.jobs.recalibrate import copy_model, inherited
 from eexit.run import folder as run_folder
 from eexit.run.states import read_states
 from eexit.runtime.decoder_loading import load_exit_decoder
+from eexit.runtime.engines.choice import serving_device
 from eexit.runtime.generation.settings import GenerationSettings
 from eexit.runtime.loading import read_columns, read_description
 from eexit.runtime.next_token import read_context
@@ -41,15 +43,17 @@ def recalibrate_language_model(
 ) -> run_folder.Run:
     """The same model and design positions, calibrated on `data`. `eexit.recalibrate` describes the arguments.
 
-    The new threshold is for the kind of `device`; by default the old one's.
+    The new threshold is for the kind of `device`; by default the old one's, if that is here.
     """
+    target = serving_device(old, device)
+    announce(target)
     folder, data = Path(out).expanduser(), as_the_run_read(old, data)
     settings, generating = (
         inherited(old.settings, options),
         storable(inherited_generation(old, generation or {}), examples),
     )
     documents = fresh_documents(old, data)
-    model = load_exit_decoder(old, old.certificate.device if device == "auto" else device)
+    model = load_exit_decoder(old, target)
     corpora = {
         role: read_corpus(model, documents[role], read_context(old, model), data.seed) for role in documents
     }
