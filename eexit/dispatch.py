@@ -47,14 +47,13 @@ def load(
         return ExportedPredictor(folder, threads)
     refuse("A run", threads=threads or None)
     opened, is_language = open_any(run, engine=engine, backbone=backbone)
-    device = announced_device(opened, device, engine)
     if is_language:
         from eexit.runtime.language import LanguageModel
 
         return LanguageModel(opened, device)
     from eexit.runtime.predictor import load_predictor
 
-    return load_predictor(opened, engine or "eager", device, backbone)
+    return load_predictor(opened, engine or "eager", announced_device(opened, device, engine), backbone)
 
 
 def evaluate(
@@ -146,7 +145,7 @@ def recalibrate(
     )
 
 
-def announced_device(run: Run, device: str | torch.device, engine: str | None = None) -> torch.device:
+def announced_device(run: Run, device: str | torch.device, engine: str | None) -> torch.device:
     """Choose where the run is served, and say so."""
     from eexit.devices import announce
     from eexit.runtime.engines.choice import serving_device

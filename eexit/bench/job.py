@@ -21,6 +21,7 @@ from eexit.run.folder import Run, open_run
 from eexit.runtime.decoder_loading import is_language_run
 from eexit.runtime.engines import GENERAL
 from eexit.runtime.engines.choice import serving_device
+from eexit.runtime.generation.generator import generating_device
 
 DEFAULT_FLOPS_FRACTION = 0.5
 
@@ -60,7 +61,9 @@ def timed_device(settings: BenchSettings, run: Run | None) -> torch.device:
     """A classifier is calibrated for the device if need be. Other runs are timed where they are served."""
     if settings.device == "auto" and EXPORTED.keys() & settings.engines:
         return torch.device("cpu")
-    if run and not settings.replay and (is_language_run(run) or isinstance(run.rule, StochasticRule)):
+    if run and not settings.replay and is_language_run(run):
+        return generating_device(run, settings.device)
+    if run and not settings.replay and isinstance(run.rule, StochasticRule):
         return serving_device(run, settings.device)
     return choose_device(settings.device)
 

@@ -6,7 +6,6 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from eexit.cli.parsing import Parser
-from eexit.dispatch import announced_device
 from eexit.errors import EexitError
 from eexit.runtime.generation.options import GenerateOptions
 
@@ -38,7 +37,7 @@ def main(args: list[str]) -> None:
     from eexit.runtime.loading import read_columns
 
     run = open_run(given.run)
-    generator = load_generator(run, announced_device(run, given.device))
+    generator = load_generator(run, given.device)
     if given.from_file:
         rows = read_inputs(
             given.prompt, read_columns(run), text_columns=given.text_columns, encoding=given.encoding

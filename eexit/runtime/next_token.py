@@ -10,6 +10,7 @@ from torch import Tensor
 from eexit.conformal.exchangeability import LEVEL, DriftMonitor, confidence, label_free_scores
 from eexit.conformal.outputs import Rows, check_logits
 from eexit.data.windows import Context, Places, tokenise
+from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.methods.base import Answer, Rule, select
 from eexit.models.decoders import ExitDecoder
@@ -19,7 +20,7 @@ from eexit.portable.streams import Prediction, ReadAhead, Streaming, read_ahead
 from eexit.run.folder import STATES, Run
 from eexit.run.states import read_states
 from eexit.runtime.decoder_loading import load_exit_decoder
-from eexit.runtime.loading import choose_device, read_columns, read_description, rule_under
+from eexit.runtime.loading import read_columns, read_description, rule_under
 from eexit.runtime.predictor import watch
 
 TOKENS_AT_ONCE = 4096
@@ -135,4 +136,6 @@ def certified_device(run: Run, device: str | torch.device) -> torch.device:
 def load_next_token_predictor(run: Run, device: str | torch.device = "auto") -> NextTokenPredictor:
     if not run.certificate.certified:
         logging.getLogger("eexit").warning("%s is not certified. %s", run.folder, run.certificate.statement)
-    return NextTokenPredictor(run, load_exit_decoder(run, certified_device(run, device)))
+    target = certified_device(run, device)
+    announce(target)
+    return NextTokenPredictor(run, load_exit_decoder(run, target))

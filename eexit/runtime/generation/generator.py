@@ -9,11 +9,11 @@ from typing import Any, Self, overload
 
 import torch
 
+from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.models.decoders import ExitDecoder
-from eexit.run.folder import Run
+from eexit.run.folder import GENERATION, Run, read_json
 from eexit.runtime.decoder_loading import load_exit_decoder
-from eexit.runtime.engines.choice import serving_device
 from eexit.runtime.generation.adaptive import AdaptiveDecoding, ExitRule
 from eexit.runtime.generation.drafts import SIGNALS, Draft
 from eexit.runtime.generation.exact import DraftRule, ExactDecoding
@@ -218,5 +218,18 @@ def level_within(plan: Plan, disagreement: float | None) -> Level:
     )
 
 
+def generating_device(run: Run, device: str | torch.device) -> torch.device:
+    """The device to generate on. "auto" gives way to the CPU if the thresholds were tested there."""
+    best, cpu = choose_device(device), torch.device("cpu")
+    if device != "auto" or best == cpu or GENERATION not in run.certificate.fingerprints:
+        return best
+    if read_json(run.folder / GENERATION)["device"] != cpu.type:
+        return best
+    logger.warning("Using the CPU, where generation was calibrated. `--device %s` overrides this.", best.type)
+    return cpu
+
+
 def load_generator(run: Run, device: str | torch.device = "auto") -> Generator:
-    return Generator.of(run, load_exit_decoder(run, serving_device(run, device)))
+    target = generating_device(run, device)
+    announce(target)
+    return Generator.of(run, load_exit_decoder(run, target))
