@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -90,7 +91,9 @@ class PathwiseCalibration(Callback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with evaluating(pl_module), torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*was called before the ``update``")  # An empty shard is fine.
-            values = self.measure(trainer, pl_module)
+            # In a Trainer of the user's own, its processes are not yet sharing the work.
+            with nullcontext() if distributed.is_running() else distributed.sharing(trainer.world_size):
+                values = self.measure(trainer, pl_module)
         depths, counts = values.pop("exit_depths"), values.pop("exit_counts")
         shown = dict(PROGRESS_BAR)
         for depth, accuracy, count in zip(depths, values.pop("accuracy_by_exit"), counts, strict=True):
@@ -122,10 +125,12 @@ class PathwiseCalibration(Callback):
         )
         costs = self.costs or Costs.cumulative(range(1, n_exits + 1))
         device = module.device if distributed.reduces_on_gpu() else torch.device("cpu")
-        routed, loss = RoutedMetrics(rule, costs).to(device), ExitLoss(n_exits).to(device)
-        bounds = PublishedBounds(costs.depths, self.settings.delta, **self.bounds).to(device)
+        sync: dict[str, Any] = {"sync_on_compute": distributed.is_running()}
+        routed = RoutedMetrics(rule, costs, **sync).to(device)
+        loss = ExitLoss(n_exits, **sync).to(device)
+        bounds = PublishedBounds(costs.depths, self.settings.delta, **self.bounds | sync).to(device)
         n_train = self.bounds.get("n_train") or len(self.train)
-        gap = ObservedGap(n_exits, self.settings.delta, n_train).to(device)
+        gap = ObservedGap(n_exits, self.settings.delta, n_train, **sync).to(device)
         if trainer.is_global_zero:
             loss.add(scores)  # The true label's score is its cross-entropy, so the loss covers both halves.
 

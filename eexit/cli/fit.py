@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
 
+import torch
 import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -13,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from eexit.cli.parsing import ENGINES_HELP, Parser
 from eexit.cli.recipes import given_option, with_recipes
 from eexit.data.settings import DataSettings
+from eexit.distributed import has_process_group
 from eexit.errors import EexitError
 from eexit.jobs.certification import EXAMPLES
 from eexit.jobs.fit import fit
@@ -98,7 +100,7 @@ class FitCLI(LightningCLI):
     def instantiate_classes(self) -> None:
         self.config_init = self.parser.instantiate(self.config)
 
-    def run(self) -> Run | None:
+    def run(self) -> Run:
         options = self.config_init
         method = MethodSettings(**{field.name: options[field.name] for field in fields(MethodSettings)})
         language = self.task == LANGUAGE
@@ -122,5 +124,6 @@ def main(args: list[str]) -> None:
     cli = FitCLI(args)
     # Lightning's progress bar writes to standard output.
     with redirect_stdout(sys.stderr), tied_to_launcher(), explained_faults():
-        if run := cli.run():
+        run = cli.run()
+        if not has_process_group() or torch.distributed.get_rank() == 0:
             print((closing_text if cli.task == LANGUAGE else closing_table)(run))

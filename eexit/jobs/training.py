@@ -14,14 +14,16 @@ from eexit.methods.settings import MethodSettings
 from eexit.models import MultiExitModel
 from eexit.models.flops import FlopsModel
 from eexit.run.folder import CHECKPOINTS
-from eexit.training.checkpoints import StageCheckpoints
+from eexit.training.checkpoints import StageCheckpoints, share_weights
 from eexit.training.classifier import ExitClassifier
 from eexit.training.compilation import compiled
 from eexit.training.data import FeatureData, RawData, ResumableData
 from eexit.training.features import FeatureCache
 from eexit.training.settings import TrainingSettings
 from eexit.training.stages import Stage, freeze_for
-from eexit.training.trainers import Trainers, quiet_lightning
+from eexit.training.trainers import Trainers
+
+logger = logging.getLogger("eexit")
 
 FINE_TUNING_LR = 3e-5
 FROZEN_DISTILLATION = 2.0
@@ -52,6 +54,7 @@ class Training:
         cached = not (stage.trains_backbone or model.attention)
         data = FeatureData(cache_root, *roles) if cached else RawData(*roles)
         if not (cached or stage.trains_backbone):
+            data.dealing = "split"
             data.standardise()
         backbone_lr = settings.backbone_lr or (
             FINE_TUNING_LR if model.settings.pretrained else settings.head_lr
@@ -62,6 +65,7 @@ class Training:
             model.backbone.eval()
         blocks = getattr(model.backbone, "stages", ()) if settings.compile and stage.trains_backbone else None
         run_stage(self.trainers, stage, module, data, self.epoch_metrics(stage, data), blocks)
+        share_weights(model)
         return data.cache if isinstance(data, FeatureData) else None
 
     def epoch_metrics(self, stage: Stage, data: RawData) -> PathwiseCalibration:
@@ -91,8 +95,20 @@ def run_stage(
     checkpoints = StageCheckpoints(trainers.folder / CHECKPOINTS / stage.name)
     callbacks = [epoch_metrics, *checkpoints.callbacks(module.settings.patience)]
     trainer = trainers.make(callbacks, stage.epochs, checkpoints.folder)
-    if checkpoints.resume_path() and trainers.is_main:
-        logging.getLogger("eexit").info("Resuming from %s.", checkpoints.resume_path())
-    with quiet_lightning(), nullcontext() if to_compile is None else compiled(to_compile):
-        trainer.fit(module, datamodule=data, ckpt_path=checkpoints.resume_path(), weights_only=True)
+    resume = checkpoints.resume_path()
+    if resume:
+        logger.info("Resuming from %s.", resume)
+    if stage.trains_backbone:
+        each = module.settings.batch_size
+        processes = trainers.layout.processes
+        batches = trainer.accumulate_grad_batches
+        logger.info(
+            "The global batch is %d rows: batch_size %d x %d processes x %d accumulated.",
+            each * processes * batches,
+            each,
+            processes,
+            batches,
+        )
+    with nullcontext() if to_compile is None else compiled(to_compile):
+        trainers.fit(trainer, module, data, resume)
     checkpoints.load_best(module)

@@ -4,6 +4,7 @@ import logging
 import math
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import repeat
 
@@ -20,6 +21,7 @@ from eexit.models import MultiExitModel
 from eexit.models.batching import check_batch_size, length_batches
 from eexit.models.flops import FlopsModel
 from eexit.models.precision import evaluating, serving
+from eexit.runtime.prefetch import batches_on_device
 
 BATCHES_PER_ROUND = 16
 
@@ -32,6 +34,7 @@ def exit_outputs(
     features: Callable[[Tensor], Tensor] | None = None,
     flops: FlopsModel | None = None,
     engine: Callable[[Sequence[Input]], Tensor] | None = None,
+    workers: int = 0,
 ) -> ExitOutputs:
     """Under DDP every process must call this. They share the work, and each gets the whole result.
 
@@ -42,15 +45,18 @@ def exit_outputs(
     def compute(batch: Tensor) -> Tensor:
         if features is not None:
             return model.heads(features(rows.keys[batch]).to(model.device)).cpu()
-        inputs = [rows.inputs[row] for row in batch.tolist()]
-        return engine(inputs) if engine else model(model.on_device(inputs)).cpu()
+        if engine:
+            return engine([rows.inputs[row] for row in batch.tolist()])
+        return model(next(prepared)).cpu()
 
     check_batch_size(batch_size)
     lengths = model.lengths(rows.inputs)
     if name not in ("train", "design") and not engine:  # Those have been reported on already.
         report_truncated(model.count_truncated(rows.inputs), name)
-    with evaluating(model), serving(model.device):
-        logits = collect(compute, length_batches(lengths, batch_size), name)
+    batches = length_batches(lengths, batch_size)
+    prepared = batches_on_device(model, rows.inputs, distributed.shard(batches), workers)
+    with closing(prepared), evaluating(model), serving(model.device):
+        logits = collect(compute, batches, name)
     costs = (flops or FlopsModel(model)).costs(lengths)
     return ExitOutputs(
         f"The logits of the {name} rows", logits, rows.labels, Rows(rows.keys, rows.groups), costs
@@ -63,7 +69,10 @@ def report_truncated(count: int, name: str) -> None:
 
 
 def collect(compute: Callable[[Tensor], Tensor], batches: list[Tensor], name: str) -> Tensor:
-    """Whole batches are dealt to the processes, so the result is the same for any number of them."""
+    """Whole batches are dealt to the processes, so the result is the same for any number of them.
+
+    A process computes `distributed.shard(batches)`, in that order.
+    """
 
     def my_share(some: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
         return [(batch, compute(batch)) for batch in distributed.shard(some)]

@@ -35,6 +35,7 @@ from eexit.runtime.latency import measure_latency
 from eexit.runtime.outputs import exit_outputs
 from eexit.study.cells import Cell, Source, read_heads
 from eexit.study.heads import Heads, Shape
+from eexit.training.launchers import requeueing
 from eexit.training.settings import TrainingSettings
 from eexit.training.stages import plan_stages
 from eexit.training.trainers import Trainers
@@ -61,7 +62,8 @@ class Trained(Source):
         self.folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.folder / f"{seed}.lock"):
             if not (self.folder / f"{seed}.npz").exists():
-                self.train(seed, self.folder / f"{seed}.training")
+                with requeueing(plugins=(), is_main=True):
+                    self.train(seed, self.folder / f"{seed}.training")
                 gc.collect()  # A Trainer and its model refer to each other, so backbones would pile up.
         known = {
             "n_train": self.shape.rows["train"],

@@ -1,6 +1,8 @@
 """The best and the last checkpoint of a stage, and picking up where a stopped run left off."""
 
 import io
+import logging
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from eexit import distributed
+from eexit.errors import EexitError
 from eexit.files import atomic
+from eexit.models.storage import tensors_fingerprint
 
 MONITOR = "design/loss"
 
@@ -22,6 +27,13 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         torch.save(checkpoint, contents)
         with atomic(Path(path)) as scratch:
             scratch.write_bytes(contents.getbuffer())
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """The first process reads it for all, since the others may not see its folder."""
+        contents = distributed.broadcast(Path(path).read_bytes)
+        return torch.load(io.BytesIO(contents), "cpu", weights_only=True)
 
 
 class ResumableEarlyStopping(EarlyStopping):
@@ -44,6 +56,8 @@ class MovableCheckpoint(ModelCheckpoint):
 class StageCheckpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.best = folder / "best.ckpt"
+        self.last = folder / "last.ckpt"
 
     def callbacks(self, patience: int | None) -> list[Callback]:
         """Two checkpoint callbacks: with a monitor, `save_last` copies the best epoch and not the last."""
@@ -60,10 +74,57 @@ class StageCheckpoints:
         ]
 
     def resume_path(self) -> Path | None:
-        last = self.folder / "last.ckpt"
-        return last if last.exists() else None
+        """The first process's last checkpoint, if it has one. Every process must call this."""
+        return distributed.broadcast(self.checked_last)
+
+    def checked_last(self) -> Path | None:
+        if not self.last.exists():
+            return None
+        check_checkpoint(self.last)
+        if self.best.exists():
+            check_checkpoint(self.best)
+        return self.last
 
     def load_best(self, module: LightningModule) -> None:
-        """With no epoch run there is no best one, and the weights stay as they are."""
-        if (best := self.folder / "best.ckpt").exists():
-            module.load_state_dict(torch.load(best, "cpu", weights_only=True)["state_dict"])
+        """In the first process. With no epoch run there is no best one, and the weights stay as they are."""
+        if distributed.rank() > 0:
+            return
+        if self.best.exists():
+            check_checkpoint(self.best)
+            module.load_state_dict(torch.load(self.best, "cpu", weights_only=True)["state_dict"])
+        elif self.last.exists():
+            logging.getLogger("eexit").warning(
+                "%s is missing, so the last epoch's weights are used.", self.best
+            )
+
+
+def check_checkpoint(path: Path) -> None:
+    """A checkpoint is a zip file, whose checksums `torch.load` does not read."""
+    with path.open("rb") as file:
+        try:
+            whole = zipfile.ZipFile(file).testzip() is None
+        except Exception:  # What zipfile raises depends on where the damage is.
+            whole = False
+    if not whole:
+        raise EexitError(
+            f"The checkpoint {path} is damaged. Delete its folder and repeat the command, "
+            "and that stage of training starts again."
+        )
+
+
+def share_weights(model: torch.nn.Module) -> None:
+    """Give every process the first one's weights and buffers, and check that they then have them."""
+    if not distributed.is_running():
+        return
+
+    def fingerprint() -> str:
+        return tensors_fingerprint(model.state_dict())
+
+    if len(set(distributed.gather(fingerprint()))) > 1:
+        state = distributed.broadcast(
+            lambda: {name: value.cpu() for name, value in model.state_dict().items()}
+        )
+        shapes = {name: value.shape for name, value in model.state_dict().items()}
+        if shapes == {name: value.shape for name, value in state.items()}:
+            model.load_state_dict(state)
+        distributed.check_same(fingerprint, "models")

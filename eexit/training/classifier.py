@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
+from eexit.models.heads import Heads
 from eexit.training.losses import exit_losses
 from eexit.training.settings import TrainingSettings
 
@@ -47,7 +48,8 @@ class ExitClassifier(LightningModule):
 
     def on_train_epoch_start(self) -> None:
         """Seed dropout by epoch, so that a resumed run draws what an unbroken one would."""
-        entropy = np.random.SeedSequence([self.seed, self.current_epoch, self.global_rank])
+        rank = 0 if isinstance(self.network, Heads) else self.global_rank  # On features, all take one batch.
+        entropy = np.random.SeedSequence([self.seed, self.current_epoch, rank])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
 
     def training_step(self, batch: tuple[Any, Tensor, float]) -> Tensor:

@@ -39,6 +39,9 @@ def explained_faults() -> Iterator[None]:
     except SIGTERMException:  # Left alone, it would exit with the status of success.
         logging.getLogger("eexit").error("The run was told to stop. %s.", RESUME)
         raise SystemExit(128 + signal.SIGTERM) from None
+    except KeyboardInterrupt:
+        logging.getLogger("eexit").error("The run was interrupted. %s.", RESUME)
+        raise
     except MisconfigurationException as error:
         raise EexitError(f"--trainer: {error}") from error
     except Exception as error:
@@ -46,10 +49,8 @@ def explained_faults() -> Iterator[None]:
             abandon_wandb()
             raise EexitError(f"W&B failed ({error!r}). {RESUME}, with or without W&B.") from error
         lost = isinstance(error, RuntimeError) and any(sign in str(error) for sign in LOST_PEER)
-        if lost and distributed.is_running():
-            raise EexitError(
-                f"Process {distributed.rank()} cannot reach another process of this run ({error}). {RESUME}."
-            ) from error
+        if lost and distributed.has_process_group():
+            raise EexitError(f"Another process of this run cannot be reached ({error}). {RESUME}.") from error
         raise
 
 

@@ -1,12 +1,15 @@
 """Pooled features of a frozen backbone, computed once and kept on disk.
 
-A cache folder is named by a hash of the backbone, its preprocessing and the exits. Inside it, rows are
-found by the hash of their input, so other seeds, role draws and data sets reuse what is there. Each
-segment file appears whole or not at all, and none is ever changed, so runs may share the folder.
+A cache folder is named by the kind of device and a hash of the backbone, its preprocessing and the exits.
+Inside it, rows are found by the hash of their input, so other seeds, role draws and data sets reuse what is
+there. Each segment file is named by its checksum and appears whole or not at all, so runs may share a folder.
 """
 
+import hashlib
 import logging
-import uuid
+import re
+from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -18,27 +21,34 @@ from tqdm.auto import tqdm
 from eexit import distributed
 from eexit.data.rows import LabelledRows
 from eexit.errors import EexitError
-from eexit.files import atomic
+from eexit.files import atomic, fingerprint_file
 from eexit.models import MultiExitModel
+from eexit.models.backbone import Batch
 from eexit.models.batching import length_batches
 from eexit.models.precision import evaluating, serving
 from eexit.models.storage import feature_fingerprint
+from eexit.runtime.prefetch import batches_on_device
 
 logger = logging.getLogger("eexit")
 
-FEATURE_VERSION = 1
+FEATURE_VERSION = 2
 """Raise this when an adapter's preprocessing or pooling changes."""
 BATCHES_PER_SEGMENT = 16
+SEGMENT_NAME = re.compile(r"(?P<rows>[0-9]+)-(?P<checksum>[0-9a-f]{64})\.features")
 
 
 class FeatureCache:
     """A segment holds its rows' int64 keys, then their float32 features."""
 
-    def __init__(self, root: Path, model: MultiExitModel) -> None:
+    def __init__(
+        self, root: Path, model: MultiExitModel, device: torch.device | None = None, workers: int = 0
+    ) -> None:
         name = distributed.gather(feature_fingerprint(model))[0]
-        self.folder, self.width = root / f"v{FEATURE_VERSION}-{name[:32]}", sum(model.heads.widths)
-        self.segments: list[Path] = []
+        self.folder = root / f"v{FEATURE_VERSION}-{(device or model.device).type}-{name[:32]}"
+        self.width = sum(model.heads.widths)
+        self.workers = workers
         self.index: dict[int, tuple[Path, int]] = {}
+        self.damaged: set[Path] = set()
 
     def __call__(self, keys: Tensor) -> Tensor:
         """[rows, features]. Rows are read as needed, so memory does not grow with the data."""
@@ -51,18 +61,30 @@ class FeatureCache:
                     raise EexitError(f"The cached features in {path} are cut off. Delete that file.")
         return torch.from_numpy(features)
 
-    def scan(self) -> None:
-        for path in sorted(set(self.folder.glob("*.features")) - set(self.segments)):
-            self.segments.append(path)
-            rows = int(path.name.partition("-")[0])
-            if path.stat().st_size != rows * (8 + 4 * self.width):
+    def scan(self, wanted: set[int]) -> None:
+        """Index the segments that hold any of these keys, once their checksums are found to match."""
+        wanted = wanted - self.index.keys()
+        for path in sorted(self.folder.glob("*.features")):
+            if not wanted:
+                return
+            if not (name := SEGMENT_NAME.fullmatch(path.name)) or not path.is_file():
                 continue
-            for row, key in enumerate(np.fromfile(path, dtype="<i8", count=rows).tolist()):
-                self.index.setdefault(key, (path, 8 * rows + 4 * self.width * row))
+            rows = int(name["rows"])
+            whole = path.stat().st_size == rows * (8 + 4 * self.width)
+            keys = np.fromfile(path, dtype="<i8", count=rows).tolist() if whole else []
+            if wanted.isdisjoint(keys) and len(set(keys)) == rows:
+                continue
+            if whole and fingerprint_file(path) == name["checksum"]:
+                for row, key in enumerate(keys):
+                    self.index.setdefault(key, (path, 8 * rows + 4 * self.width * row))
+                wanted.difference_update(keys)
+            elif path not in self.damaged:
+                self.damaged.add(path)
+                logger.warning("The cached features in %s are damaged, and are not used.", path)
 
     def missing(self, keys: Tensor) -> list[int]:
         """The first row of each key that is not cached."""
-        self.scan()
+        self.scan(set(keys.tolist()))
         first_rows: dict[int, int] = {}
         for row, key in enumerate(keys.tolist()):
             if key not in self.index:
@@ -71,32 +93,40 @@ class FeatureCache:
 
     def fill(self, model: MultiExitModel, rows: LabelledRows, name: str, batch_size: int) -> None:
         """Run the backbone on the rows not yet cached. Under DDP every process must call this."""
-        todo = torch.tensor(distributed.gather(self.missing(rows.keys))[0], dtype=torch.int64)
+        todo = torch.tensor(
+            distributed.gather_results(partial(self.missing, rows.keys))[0], dtype=torch.int64
+        )
         lengths = model.lengths([rows.inputs[row] for row in todo.tolist()])
         batches = [todo[batch] for batch in length_batches(lengths, batch_size)]
         step = BATCHES_PER_SEGMENT * distributed.world_size()
         quiet = distributed.rank() > 0 or None
-        with tqdm(total=len(todo), desc=f"{name} features", unit="row", leave=False, disable=quiet) as bar:
+        prepared = batches_on_device(model, rows.inputs, distributed.shard(batches), self.workers)
+        bar = tqdm(total=len(todo), desc=f"{name} features", unit="row", leave=False, disable=quiet)
+        with closing(prepared), bar:
             for start in range(0, len(batches), step):
-                share = distributed.shard(batches[start : start + step])
-                bar.update(sum(distributed.gather_results(partial(self.write, model, rows, share))))
-        if any(distributed.gather(bool(self.missing(rows.keys)))):
-            raise EexitError(
-                f"Not every process can see {self.folder}. Set --cache to a folder they all share."
-            )
-        if distributed.rank() == 0:
-            logger.info(
-                "Features of the %s rows: %d computed, %d reused.", name, len(todo), len(rows) - len(todo)
-            )
+                keys = [rows.keys[batch] for batch in distributed.shard(batches[start : start + step])]
+                bar.update(sum(distributed.gather_results(partial(self.write, model, keys, prepared))))
+        if any(distributed.gather(bool(self.missing(rows.keys)))):  # Machines with a folder of their own.
+            used = {self.index[key][0].name for key in rows.keys.tolist() if key in self.index}
+            distributed.copy_files(self.folder, sorted(used))
+            if any(distributed.gather(bool(self.missing(rows.keys)))):
+                raise EexitError(
+                    f"Features written to {self.folder} cannot be read back. Set --cache elsewhere."
+                )
+        logger.info(
+            "Features of the %s rows: %d computed, %d reused.", name, len(todo), len(rows) - len(todo)
+        )
 
-    def write(self, model: MultiExitModel, rows: LabelledRows, batches: list[Tensor]) -> int:
-        if not batches:
+    def write(self, model: MultiExitModel, keys: list[Tensor], prepared: Iterator[Batch]) -> int:
+        """Write a segment from the next batches of `prepared`, whose rows have these keys."""
+        if not keys:
             return 0
-        keys = rows.keys[torch.cat(batches)]
-        path = self.folder / f"{len(keys)}-{uuid.uuid4().hex}.features"
-        with atomic(path) as scratch, scratch.open("wb") as file, evaluating(model), serving(model.device):
-            file.write(keys.numpy().astype("<i8").data)
-            for batch in batches:
-                features = model.features(model.on_device([rows.inputs[row] for row in batch.tolist()]))
-                file.write(features.cpu().numpy().astype("<f4").data)
-        return len(keys)
+        with evaluating(model), serving(model.device):
+            features = [model.features(next(prepared)).cpu().numpy().astype("<f4") for _ in keys]
+        stored = torch.cat(keys).numpy().astype("<i8")
+        contents = b"".join(part.tobytes() for part in (stored, *features))
+        with atomic(
+            self.folder / f"{len(stored)}-{hashlib.sha256(contents).hexdigest()}.features"
+        ) as scratch:
+            scratch.write_bytes(contents)
+        return len(stored)

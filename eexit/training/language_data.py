@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from eexit import distributed
 from eexit.data.windows import Places, WindowBatch, every_position
 from eexit.models.decoders import ExitDecoder
 from eexit.training.data import ResumableData
@@ -57,6 +58,9 @@ class TokenData(ResumableData):
     def train_lengths(self) -> Tensor:
         return self.lengths
 
+    def train_batches(self) -> Callable[[Share], tuple[Inputs, Tensor, float]]:
+        return self.train_batch
+
     def train_batch(self, share: Share) -> tuple[Inputs, Tensor, float]:
         """Each token counts alike in an epoch, so a step's weight does not depend on its windows' lengths."""
         places = every_position(self.windows[share.rows])
@@ -76,11 +80,21 @@ class TokenData(ResumableData):
 class StateData(TokenData):
     """The outputs of a frozen backbone's blocks, computed once, for training the adapters alone."""
 
+    dealing = "whole"
+
     def prepare(self) -> None:
         self.hidden = self.read(every_position(self.windows), "train")
         self.rows = torch.arange(len(self.hidden)).split(self.lengths.tolist())
         self.measured_hidden = {role: self.read(places, role) for role, places in self.measured.items()}
         fit_adapters(self.model, self.hidden)
+
+    def train_batch(self, share: Share) -> tuple[Inputs, Tensor, float]:
+        """Every process draws the step's positions as a single one would, and takes its part of them."""
+        hidden, labels, weight = super().train_batch(share)
+        assert isinstance(hidden, Tensor)
+        mine = distributed.shard(list(range(len(labels))))
+        weight = weight * distributed.world_size() if mine else 0.0
+        return hidden[mine or [0]], labels[mine or [0]], weight
 
     def train_inputs(self, windows: list[int], places: Places, drawn: Tensor) -> Inputs:
         return self.hidden[torch.cat([self.rows[window] for window in windows])[drawn]]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from eexit import distributed
 from eexit.models.batching import length_batches
 
 BATCHES_PER_POOL = 16
+
+Dealing = Literal["each", "split", "whole"]
+"""Each process adds a batch to the step; or they split one batch; or every one is given that whole batch."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,10 @@ class StepSampler(Sampler[Share]):
         lengths: Rows of similar length are batched together, within shuffled pools of a few steps.
     """
 
-    def __init__(self, lengths: Tensor, batch_size: int, seed: int) -> None:
+    def __init__(self, lengths: Tensor, batch_size: int, seed: int, dealing: Dealing = "each") -> None:
         self.lengths, self.seed, self.epoch = lengths, seed, 0
-        self.step_size = batch_size * distributed.world_size()
+        self.dealing = dealing
+        self.step_size = batch_size * (distributed.world_size() if dealing == "each" else 1)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
@@ -55,5 +60,10 @@ class StepSampler(Sampler[Share]):
         ]
         for step in generator.permutation(len(steps)):
             rows = steps[step].tolist()
-            mine, seed = distributed.shard(rows), int(generator.integers(2**62)) + distributed.rank()
-            yield Share(mine or rows[:1], distributed.world_size() / len(rows) if mine else 0.0, seed)
+            seed = int(generator.integers(2**62))
+            if self.dealing == "whole":
+                yield Share(rows, 1 / len(rows), seed)
+                continue
+            mine = distributed.shard(rows)
+            weight = distributed.world_size() / len(rows) if mine else 0.0
+            yield Share(mine or rows[:1], weight, seed + distributed.rank())

@@ -16,7 +16,7 @@ class TrainingSettings:
 
     Args:
         regime: What is trained. By default a pretrained backbone is frozen and any other is trained jointly.
-        batch_size: Training rows a step, for each device.
+        batch_size: Training rows a step: in all on a frozen backbone, and for each device while it trains.
         eval_batch_size: Rows a batch wherever the backbone runs with no gradients.
         optimizer: adamw, or sgd with momentum 0.9.
         head_lr: The peak learning rate for the heads.
@@ -31,7 +31,8 @@ class TrainingSettings:
         augment: Random crops and flips of the train role's images, while the backbone trains.
         freeze_batch_norm: Keep batch norm's statistics and parameters fixed while the backbone trains.
         compile: Compile each block of a backbone that trains. It needs a C++ compiler, or Triton on a GPU.
-        workers: Processes that prepare training batches, for each device.
+        workers: How many workers decode images for each device: processes for training batches, and threads
+            for features, calibration and test. Texts are tokenised on all cores whatever it is.
     """
 
     regime: Regime | None = None
@@ -78,7 +79,7 @@ class LanguageTrainingSettings(TrainingSettings):
     """How a language model's exits are fitted. A row is a window of at most `model.max_length` tokens.
 
     Args:
-        batch_size: Windows a step, for each device.
+        batch_size: Windows a step: in all on a frozen backbone, and for each device while it trains.
         head_lr: The peak learning rate for the adapters.
         exit_weights: Each exit's weight in the loss: uniform, by depth, or one number an exit.
         distillation: The weight of the last exit as a teacher of the others; by default 8 on a frozen

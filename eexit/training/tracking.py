@@ -1,17 +1,22 @@
 """What goes to Weights & Biases beyond the logged scalars."""
 
 import logging
+import os
+import uuid
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from eexit.errors import EexitError
+from eexit.files import write_text
 from eexit.run.folder import (
     CERTIFICATE,
     CONFIG,
     DIAGNOSTICS,
     FINGERPRINTED,
+    LOGS,
     METRICS,
     PUBLISHED,
     REPORT,
@@ -25,8 +30,18 @@ def wandb_loggers(loggers: Iterable[Logger]) -> list[WandbLogger]:
     return [logger for logger in loggers if isinstance(logger, WandbLogger)]
 
 
+def keep_wandb_id(loggers: Sequence[Logger], folder: Path) -> None:
+    """Give W&B an id that the folder keeps, so that a resumed fit continues its W&B run."""
+    path = folder / LOGS / "wandb_id.txt"
+    for logger in wandb_loggers(loggers):
+        if logger.version is None and "WANDB_RUN_ID" not in os.environ:
+            if not path.exists():
+                write_text(path, uuid.uuid4().hex[:12])
+            logger._wandb_init["id"] = path.read_text(encoding="utf-8").strip()  # It has no setter.
+
+
 def start_tracking(loggers: Sequence[Logger], config: dict[str, Any]) -> None:
-    """Start W&B now, so that a missing login fails before any work and before other processes start."""
+    """Start W&B now, so that a missing login fails before training."""
     for logger in wandb_loggers(loggers):
         import wandb
 

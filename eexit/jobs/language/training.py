@@ -12,6 +12,7 @@ from eexit.jobs.training import FINE_TUNING_LR, run_stage
 from eexit.methods.settings import MethodSettings
 from eexit.models.decoders import ExitDecoder
 from eexit.models.next_token import next_token_costs
+from eexit.training.checkpoints import share_weights
 from eexit.training.language_data import StateData, TokenData
 from eexit.training.language_model import ExitLanguageModel
 from eexit.training.settings import LanguageTrainingSettings
@@ -77,6 +78,7 @@ class LanguageTraining:
             logger.info("Training %s on %s tokens.", trained, f"{tokens:,}")
         blocks = self.model.decoder.stages if settings.compile and stage.trains_backbone else None
         run_stage(self.trainers, stage, module, data, self.epoch_metrics(stage, data), blocks)
+        share_weights(self.model)
 
     def settings_for(self, stage: Stage) -> LanguageTrainingSettings:
         settings = self.settings
