@@ -13,6 +13,7 @@ from eexit.conformal.outputs import ExitOutputs
 from eexit.data.rows import LabelledRows, Roles
 from eexit.data.settings import DataSettings
 from eexit.design import check_method
+from eexit.devices import announce
 from eexit.jobs.bound_inputs import BoundSettings, own_roles, read_config, split_train, with_prior_labels
 from eexit.jobs.certification import Assessment, Origin, assess_engine, assess_rule, write_config
 from eexit.jobs.engine_outputs import Planned, announce_cpu_pass, engine_outputs, plan_engines
@@ -33,6 +34,7 @@ from eexit.run import folder as run_folder
 from eexit.runtime.loading import load_model, save_model
 from eexit.runtime.outputs import exit_outputs
 from eexit.training.features import FeatureCache
+from eexit.training.launchers import requeueing
 from eexit.training.posterior import BoundTraining, Posterior
 from eexit.training.settings import TrainingSettings
 from eexit.training.stages import plan_stages
@@ -71,6 +73,7 @@ def bound(
     check_supported(method)
     schedule = {name: value for name, value in config["trainer"].items() if name in SCHEDULE_OPTIONS}
     trainers = Trainers(folder, schedule | dict(trainer or {}) | {"devices": 1})
+    announce(trainers.device)
     planned = plan_engines([], trainers.device, cpu_threshold)
     roles = own_roles(old, DataSettings(**config["data"]))
     roles = with_prior_labels(roles, split_train(roles.rows["train"], settings.prior_share)[0])
@@ -83,7 +86,7 @@ def bound(
     announce_cpu_pass(planned, model, roles.rows["calibration"])
     job = Training(model, FlopsModel(model), prior_rows, design, training, method, trainers, seed)
     sources = {"run": str(old.folder.resolve()), "bound": asdict(settings), "data": config["data"]}
-    with run_folder.sole_writer(folder):
+    with requeueing(plugins=(), is_main=True), run_folder.sole_writer(folder):
         run_folder.begin(folder, identity(job) | {"command": "bound"})
         write_config(folder, method, **sources)
         logger.info("%d train rows fit the prior, and %d give the bound.", len(prior_rows), len(bound_rows))

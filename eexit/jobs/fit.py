@@ -4,7 +4,6 @@ import logging
 import os
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import platformdirs
 import torch
 import yaml
 
+from eexit import distributed
 from eexit.conformal.outputs import ExitOutputs
 from eexit.data.roles import describe_roles, load_roles
 from eexit.data.rows import ROLES, Roles
@@ -64,8 +64,8 @@ def fit(
     cpu_threshold: bool = True,
     examples: int = EXAMPLES,
     config: dict[str, Any] | None = None,
-) -> run_folder.Run | None:
-    """Train, certify and test, resuming if `out` holds this job unfinished. Only rank 0 gets the run.
+) -> run_folder.Run:
+    """Train, certify and test, resuming if `out` holds this job unfinished. Every process gets the run.
 
     Args:
         out: The run folder.
@@ -87,26 +87,27 @@ def fit(
         raise EexitError(f"The seed must be from 0 to {2**32 - 1}; got {seed}.")
     if examples < 0:
         raise EexitError(f"--examples must be 0 or more; got {examples}.")
-    run_folder.check_out(folder)
     trainers = Trainers(folder, trainer or {})
     planned = plan_engines(engines, trainers.device, cpu_threshold)
-    roles = load_roles(data)
-    if trainers.is_main:
+    with trainers.running():
+        run_folder.check_out(folder)
+        roles = load_roles(data)
         logger.info("%s", describe_roles(roles))
-    method.check_rows(len(roles.rows["calibration"]))
-    torch.manual_seed(seed)
-    network = attach(model or ModelSettings(), backbone, roles, method)
-    train, design, training = roles.rows["train"], roles.rows["design"], training or TrainingSettings()
-    job = Training(network, FlopsModel(network), train, design, training, method, trainers, int(seed))
-    stages = plan_stages(network, training)
-    with run_folder.sole_writer(folder) if trainers.is_main else nullcontext():
-        if trainers.is_main:
-            run_folder.begin(folder, identity(job))
-            given = {"engines": list(engines), "cpu_threshold": cpu_threshold, "examples": examples}
-            record(job, data, given | (config or {}))
-            announce_cpu_pass(planned, network, roles.rows["calibration"])
-        run = train_and_certify(job, stages, roles, cache_root(cache), planned, examples)
-    if run:
+        distributed.check_same(lambda: [rows.keys.tolist() for rows in roles.rows.values()], "rows")
+        method.check_rows(len(roles.rows["calibration"]))
+        torch.manual_seed(seed)
+        network = attach(model or ModelSettings(), backbone, roles, method)
+        train, design, training = roles.rows["train"], roles.rows["design"], training or TrainingSettings()
+        job = Training(network, FlopsModel(network), train, design, training, method, trainers, int(seed))
+        stages = plan_stages(network, training)
+        with trainers.writing(network, identity(job)):
+            if trainers.is_main:
+                given = {"engines": list(engines), "cpu_threshold": cpu_threshold, "examples": examples}
+                record(job, data, given | (config or {}))
+                announce_cpu_pass(planned, network, roles.rows["calibration"])
+            run = train_and_certify(job, stages, roles, cache_root(cache), planned, examples)
+        run = trainers.shared_run(run)
+    if trainers.is_main:
         publish(trainers.loggers, run)
     return run
 
@@ -185,7 +186,10 @@ def train_outputs(job: Training, features: FeatureCache | None) -> ExitOutputs:
     sample = MEASURED_TRAIN_ROWS if features else UNCACHED_TRAIN_ROWS
     size = len(job.train) if selects_on_train(job.method) else min(len(job.train), sample)
     rows = select_rows(job.train, torch.arange(size))
-    return exit_outputs(job.model, rows, "train", job.settings.eval_batch_size, features, job.flops)
+    batch_size = job.settings.eval_batch_size
+    return exit_outputs(
+        job.model, rows, "train", batch_size, features, job.flops, workers=job.settings.workers
+    )
 
 
 def held_out_outputs(job: Training, roles: Roles, features: FeatureCache | None) -> dict[str, ExitOutputs]:
@@ -195,7 +199,9 @@ def held_out_outputs(job: Training, roles: Roles, features: FeatureCache | None)
     for role in ROLES[1:]:
         if features is not None and role != "design":
             features.fill(model, roles.rows[role], role, batch_size)
-        outputs[role] = exit_outputs(model, roles.rows[role], role, batch_size, features, job.flops)
+        outputs[role] = exit_outputs(
+            model, roles.rows[role], role, batch_size, features, job.flops, workers=job.settings.workers
+        )
     return outputs
 
 

@@ -26,6 +26,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from eexit import distributed
 from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
+from eexit.files import plain
 from eexit.run import folder as run_folder
 from eexit.training import launchers
 from eexit.training.checkpoints import AtomicCheckpointIO, share_weights
@@ -159,6 +160,8 @@ class Trainers:
     @contextmanager
     def writing(self, model: torch.nn.Module, identity: dict[str, Any]) -> Iterator[None]:
         """Begin or resume the run, with the first process's weights in every process."""
+        options = {name: value for name, value in identity.items() if name.startswith("--")}
+        distributed.check_same(lambda: plain(options), "options")
         share_weights(model)
         with run_folder.sole_writer(self.folder) if self.is_main else nullcontext():
             if self.is_main:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 import yaml
 
+from eexit import distributed
 from eexit.data.documents import DocumentRoles, describe_documents, fitted_hashes, load_documents
 from eexit.data.rows import ROLES
 from eexit.data.settings import DataSettings
@@ -52,8 +52,8 @@ def fit_language_model(
     seed: int = 0,
     examples: int = EXAMPLES,
     config: dict[str, Any] | None = None,
-) -> run_folder.Run | None:
-    """Train next-token exits, certify and test, resuming an unfinished `out`. Only rank 0 gets the run.
+) -> run_folder.Run:
+    """Train next-token exits, certify and test, resuming an unfinished `out`. Every process gets the run.
 
     Args:
         out: The run folder.
@@ -71,43 +71,49 @@ def fit_language_model(
     generation = storable(generation or GenerationSettings(), examples)
     settings = LanguageTrainingSettings(**(asdict(training) if training else {}))
     check_options(model, seed)
-    run_folder.check_out(folder)
     trainers = Trainers(folder, LANGUAGE_TRAINER_DEFAULTS | dict(trainer or {}))
-    roles = load_documents(data)
-    if trainers.is_main:
+    with trainers.running():
+        run_folder.check_out(folder)
+        roles = load_documents(data)
         logger.info("%s", describe_documents(roles))
-    try:
-        method.check_rows(len(roles.documents["calibration"]))
-    except EexitError as error:
-        raise EexitError(
-            f"{error} Here a row is a document, and by default about one in six calibrates."
-        ) from error
-    torch.manual_seed(seed)
-    network = ExitDecoder(load_decoder(model), model.exits, settings.adapters)
-    stages, context = (
-        plan_language_stages(network, settings, model.pretrained),
-        context_of(network.decoder, model),
-    )
-    limits = {"train": token_limit(settings, stages)}
-    corpora = {
-        role: read_corpus(network, roles.documents[role], context, data.seed, limits.get(role))
-        for role in ROLES
-    }
-    check_language_method(method, network, len(corpora["calibration"]))
-    check_generation(network, generation)
-    train, design = corpora["train"], corpora["design"]
-    job = LanguageTraining(
-        network, stages, train, design, settings, method, trainers, int(seed), model.pretrained
-    )
-    with run_folder.sole_writer(folder) if trainers.is_main else nullcontext():
-        if trainers.is_main:
-            run_folder.begin(folder, identity(job, model, roles))
-            groups = {"model": model, "training": settings, "generation": generation, "data": data.absolute()}
-            record(job, groups, config or {})
-        for stage in stages:
-            job.run(stage)
-        run = certify(job, roles, corpora, generation, data.document_start, examples)
-    if run:
+        distributed.check_same(lambda: [each.keys.tolist() for each in roles.documents.values()], "documents")
+        try:
+            method.check_rows(len(roles.documents["calibration"]))
+        except EexitError as error:
+            raise EexitError(
+                f"{error} Here a row is a document, and by default about one in six calibrates."
+            ) from error
+        torch.manual_seed(seed)
+        network = ExitDecoder(load_decoder(model), model.exits, settings.adapters)
+        stages, context = (
+            plan_language_stages(network, settings, model.pretrained),
+            context_of(network.decoder, model),
+        )
+        limits = {"train": token_limit(settings, stages)}
+        corpora = {
+            role: read_corpus(network, roles.documents[role], context, data.seed, limits.get(role))
+            for role in ROLES
+        }
+        check_language_method(method, network, len(corpora["calibration"]))
+        check_generation(network, generation)
+        train, design = corpora["train"], corpora["design"]
+        job = LanguageTraining(
+            network, stages, train, design, settings, method, trainers, int(seed), model.pretrained
+        )
+        with trainers.writing(network, identity(job, model, roles)):
+            if trainers.is_main:
+                groups = {
+                    "model": model,
+                    "training": settings,
+                    "generation": generation,
+                    "data": data.absolute(),
+                }
+                record(job, groups, config or {})
+            for stage in stages:
+                job.run(stage)
+            run = certify(job, roles, corpora, generation, data.document_start, examples)
+        run = trainers.shared_run(run)
+    if trainers.is_main:
         publish(trainers.loggers, run)
     return run
 
