@@ -19,7 +19,7 @@ class ModelSettings:
         backbone: A hub name, a timm name, a local folder, resnet56 or msdnet.
         pretrained: Whether to load the backbone's weights. If not, `backbone` may be a bare family: vit.
         options: Changes to the backbone's own configuration, such as {num_hidden_layers: 6}.
-        max_length: Tokens kept of each text; by default as many as the backbone takes.
+        max_length: Tokens kept of each text; by default as many as the backbone and its tokenizer take.
         image_size: The side that images are scaled to; by default the backbone's own.
         exits: The blocks, counted from 1, that get a head; by default all, or four for resnet56.
         head: The kind of exit head. cascade is linear, plus a share of the previous exit's logits.

@@ -8,6 +8,7 @@ from huggingface_hub import hf_hub_download
 from torch import Tensor
 
 from eexit.errors import EexitError
+from eexit.models.adapters.checkpoints import refuse_adapter
 from eexit.models.backbone import StoredBackbone
 from eexit.models.settings import ModelSettings
 from eexit.preprocessing import ImageSpec
@@ -48,6 +49,8 @@ def load_backbone(settings: ModelSettings) -> StoredBackbone:
 def find_config(name: str, pretrained: bool) -> dict[str, Any]:
     """The model's config.json. For timm, "source" is added: the name that `create_model` takes."""
     if Path(name).is_dir():
+        if pretrained:
+            refuse_adapter(name)
         return read_config(Path(name) / "config.json") | {"source": f"local-dir:{name}"}
     if name in IMAGE_TYPES and not pretrained:
         return {"model_type": name}
@@ -57,7 +60,11 @@ def find_config(name: str, pretrained: bool) -> dict[str, Any]:
         if timm.is_model(timm_name):
             return {"architecture": timm_name.partition(".")[0], "source": timm_name}
     try:
+        if pretrained:
+            refuse_adapter(name)
         return read_config(Path(hf_hub_download(name, "config.json"))) | {"source": f"hf-hub:{name}"}
+    except EexitError:
+        raise
     except (OSError, ValueError) as error:
         raise EexitError(
             f"--model.backbone {name} is neither a local folder nor a model that the hub could supply "

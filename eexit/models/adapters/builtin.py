@@ -1,6 +1,5 @@
 """ResNet-56 and MSDNet."""
 
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from eexit.models.backbone import Batch, Hidden
 from eexit.models.networks.msdnet import FACTORS, MSDNet
 from eexit.models.networks.resnet56 import ResNet56
 from eexit.models.settings import ModelSettings
-from eexit.preprocessing import ImageSpec
+from eexit.preprocessing import ImageSpec, described
 
 IMAGE_SIZE = 32
 
@@ -33,7 +32,7 @@ class Builtin(ImageBackbone):
         return self.model(batch["pixel_values"])
 
     def describe(self) -> dict[str, Any]:
-        return {"library": "eexit", "name": self.name, "options": self.options, "image": asdict(self.spec)}
+        return {"library": "eexit", "name": self.name, "options": self.options, "image": described(self.spec)}
 
 
 class ResNetBackbone(Builtin):

@@ -1,6 +1,7 @@
 """What the text and vision adapters for transformers share: loading, storing and pooling."""
 
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,12 +14,21 @@ import transformers
 from torch import Tensor, nn
 
 from eexit.errors import EexitError
-from eexit.models.adapters import IMAGE_TYPES, TEXT_TYPES, first_line
+from eexit.models.adapters import IMAGE_TYPES, TEXT_TYPES, first_line, read_config
+from eexit.models.adapters.checkpoints import Notes, check_weights, classifier_notes, find_file
 from eexit.models.backbone import Hidden, StoredBackbone
 from eexit.models.settings import ModelSettings
 
 LOAD_OPTIONS = {"dtype": torch.float32, "attn_implementation": "sdpa"}
 UNSTORED_SETTINGS = ("auto_map", "quantization_config", "transformers_version", "architectures", "dtype")
+PLAIN_OUTPUTS = {"output_attentions": False, "return_dict": True, "chunk_size_feed_forward": 0}
+"""Settings that change how a model hands back its results, and none of their values."""
+CLASSIFIER_HEAD = re.compile(r"(classifier|pre_classifier|score)\.")
+NEVER_NEEDED = re.compile(
+    r"^(cls|lm_head|vocab_(transform|layer_norm|projector)|pooler)\."
+    r"|\.(position_ids|token_type_ids|mask_token|masked_bias|inv_freq|attn\.bias|attention\.bias)$"
+)
+"""The heads of pretraining, and constants that older releases of transformers saved with the weights."""
 
 
 class TransformersBackbone(StoredBackbone):
@@ -63,7 +73,7 @@ def plain_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hide the report of unused task heads. `with_weights` checks what matters, the missing weights."""
+    """Hide the report of missing and unused weights, which `with_weights` returns."""
     log = transformers.logging
     verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
     log.set_verbosity_error()
@@ -89,27 +99,43 @@ def loading(settings: ModelSettings) -> Iterator[None]:
         ) from error
 
 
-def load_model(model_type: str, settings: ModelSettings, causal: bool = False) -> Any:
+def load_model(model_type: str, settings: ModelSettings, causal: bool = False) -> tuple[Any, Notes]:
     """The bare backbone or, if `causal`, the language model with its head."""
-    bare = settings.backbone == model_type and not Path(model_type).is_dir()
+    name = str(settings.backbone)
+    bare = name == model_type and not settings.pretrained and not Path(model_type).is_dir()
     config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class() if bare else config_class.from_pretrained(settings.backbone)
+    config = config_class() if bare else config_class.from_pretrained(name)
     if unknown := [key for key in settings.options if not hasattr(config, key)]:
         raise EexitError(f"--model.options: a {model_type} model has no setting {unknown[0]!r}.")
-    config = config_class.from_dict(config.to_dict() | settings.options)
-    if settings.pretrained:
-        return with_weights(config, settings.backbone, causal=causal)
-    builder = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-    return builder.from_config(config, **LOAD_OPTIONS)
-
-
-def check_tokenizer(tokenizer: Any, config: Any, settings: ModelSettings) -> None:
-    # Without tokenizer files, transformers makes one that maps every word to "unknown".
-    if not len(tokenizer.all_special_ids) < len(tokenizer) <= config.vocab_size:
+    config = config_class.from_dict(config.to_dict() | settings.options | PLAIN_OUTPUTS)
+    if (positions := getattr(config, "position_embedding_type", None)) not in (None, "absolute"):
         raise EexitError(
-            f"--model.backbone {settings.backbone} has no tokenizer that fits its model. "
-            "Save the tokenizer into the same folder."
+            f"--model.backbone {name} has position_embedding_type {positions}, "
+            f"and transformers' {model_type} runs absolute positions only."
         )
+    if not settings.pretrained:
+        builder = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+        return builder.from_config(config, **LOAD_OPTIONS), Notes()
+    model, unused = with_weights(config, name, causal=causal)
+    return model, notes_on(name, config, unused)
+
+
+def notes_on(name: str, config: Any, unused: list[str]) -> Notes:
+    """Whether the checkpoint is a trained classifier, and what else in it the backbone leaves aside."""
+    setfit = find_file(name, "config_setfit.json")
+    head = [key for key in unused if CLASSIFIER_HEAD.match(key)]
+    notes = Notes()
+    if setfit or Path(name, "model_head.pkl").exists():
+        notes = classifier_notes(name, read_config(setfit).get("labels") if setfit else None)
+    elif head or any(kind.endswith("Classification") for kind in config.architectures or ()):
+        notes = classifier_notes(name, config.id2label)
+    warnings = notes.warnings + check_weights(name, (), set(unused) - set(head))
+    if getattr(config, "auto_map", None):
+        warnings += (
+            f"The config.json of {name} names code of its own, which is not run. "
+            f"The weights are run as transformers' {config.model_type}.",
+        )
+    return Notes(warnings, notes.trained_labels)
 
 
 def restore_model(description: dict[str, Any], weights: dict[str, Tensor], n_blocks: int | None) -> Any:
@@ -122,7 +148,7 @@ def restore_model(description: dict[str, Any], weights: dict[str, Tensor], n_blo
         name: value.clone() for name, value in weights.items() if block_of(name) < config.num_hidden_layers
     }
     with quiet():
-        return with_weights(config, None, needed)
+        return with_weights(config, None, needed)[0]
 
 
 def block_of(weight_name: str) -> int:
@@ -132,16 +158,27 @@ def block_of(weight_name: str) -> int:
 
 def with_weights(
     config: Any, name: str | None, weights: dict[str, Tensor] | None = None, causal: bool = False
-) -> Any:
+) -> tuple[Any, list[str]]:
+    """The model, and the names of the checkpoint's weights that it has no place for."""
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if causal else transformers.MODEL_MAPPING
     model, report = classes[type(config)].from_pretrained(
-        name, config=config, state_dict=weights, output_loading_info=True, **LOAD_OPTIONS
+        name,
+        config=config,
+        state_dict=weights,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **LOAD_OPTIONS,
     )
-    missing = sorted(report["missing_keys"])
-    if needed := [key for key in missing if not key.startswith("pooler.")]:
+    if report["mismatched_keys"]:
+        key, saved, wanted = min(report["mismatched_keys"])
         raise EexitError(
-            f"{name or 'The run'} lacks {len(needed)} of the backbone's weights, such as {needed[0]}."
+            f"{name or 'The run'} holds {key} of shape {list(saved)}, and its configuration, "
+            f"with any --model.options, asks for {list(wanted)}."
         )
-    if missing:
+    prefix = f"{model.base_model_prefix}."
+    unused = [key for key in report["unexpected_keys"] if not NEVER_NEEDED.search(key.removeprefix(prefix))]
+    if needed := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
+        check_weights(name or "The run", needed, unused)
+    if report["missing_keys"]:
         model.pooler = None
-    return model
+    return model, unused

@@ -1,20 +1,18 @@
 """BERT, DistilBERT, RoBERTa and GPT-2."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from eexit.errors import EexitError
-from eexit.models.adapters import hub
+from eexit.models.adapters import hub, tokenizing
 from eexit.models.backbone import Batch, Hidden, as_batch
 from eexit.models.settings import ModelSettings
-from eexit.preprocessing import TextPreprocessor, TextSpec
+from eexit.preprocessing import TextPreprocessor, TextSpec, described
 
 SHORTEST_LIMIT = 8
 
@@ -31,6 +29,9 @@ class TextBackbone(hub.TransformersBackbone):
 
     def prepare(self, inputs: Sequence[Any]) -> Batch:
         return as_batch(self.preprocessor(inputs))
+
+    def tokenised(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self.preprocessor.encode(inputs)
 
     def lengths(self, inputs: Sequence[Any]) -> list[int]:
         return [len(encoding) for encoding in self.preprocessor.encode(inputs)]
@@ -50,7 +51,7 @@ class TextBackbone(hub.TransformersBackbone):
         return self.preprocessor.tokenizer.to_str()
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"text": asdict(self.preprocessor.spec)}
+        return super().describe() | {"text": described(self.preprocessor.spec)}
 
 
 def as_hidden(values: Tensor, batch: Batch) -> Hidden:
@@ -100,26 +101,32 @@ def adapt(model: Any, preprocessor: TextPreprocessor) -> TextBackbone:
 
 
 def load_text(model_type: str, settings: ModelSettings) -> TextBackbone:
+    name = str(settings.backbone)
     with hub.loading(settings):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.backbone, trust_remote_code=False)
-        model = hub.load_model(model_type, settings)
-        hub.check_tokenizer(tokenizer, model.config, settings)
+        model, model_notes = hub.load_model(model_type, settings)
+        tokenizer, tokenizer_notes = tokenizing.load_tokenizer(name, model.config)
         spec = TextSpec(
-            max_length=max_length(model.config, settings.max_length),
+            max_length=max_length(model.config, settings.max_length, tokenizer.model_max_length),
             pad_id=getattr(model.config, "pad_token_id", None) or 0,
             separator=tokenizer.eos_token if model_type == "gpt2" else None,
+            truncation_side=tokenizer.truncation_side,
         )
-        return adapt(model, TextPreprocessor(tokenizer.backend_tokenizer, spec))
+        preprocessor = TextPreprocessor(tokenizing.stored_copy(tokenizer), spec)
+        tokenizing.check_tokens(preprocessor, tokenizer, name)
+        backbone = adapt(model, preprocessor)
+    model_notes.add_to(backbone)
+    tokenizer_notes.add_to(backbone)
+    return backbone
 
 
-def max_length(config: Any, wanted: int | None) -> int:
+def max_length(config: Any, wanted: int | None, tokenizer_limit: float) -> int:
     # RoBERTa numbers its positions from just after the padding id.
     limit = config.max_position_embeddings - (
         config.pad_token_id + 1 if "roberta" in config.model_type else 0
     )
     if wanted is not None and not SHORTEST_LIMIT <= wanted <= limit:
         raise EexitError(f"--model.max_length must be from {SHORTEST_LIMIT} to {limit} here; got {wanted}.")
-    return wanted or limit
+    return wanted or int(min(limit, max(tokenizer_limit, SHORTEST_LIMIT)))
 
 
 def restore_text(model: Any, description: dict[str, Any], tokenizer: Path) -> TextBackbone:

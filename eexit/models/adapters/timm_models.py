@@ -1,9 +1,13 @@
 """ViT, ResNet and EfficientNet from timm."""
 
 import inspect
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors
 import timm
 import torch
 from PIL import Image
@@ -11,10 +15,13 @@ from torch import Tensor, nn
 
 from eexit.errors import EexitError
 from eexit.models.adapters import SUPPORTED, first_line
-from eexit.models.adapters.images import ImageBackbone
+from eexit.models.adapters.checkpoints import Notes, check_weights, classifier_notes
+from eexit.models.adapters.images import ImageBackbone, check_channels, check_pixels, height_and_width
 from eexit.models.backbone import Batch, Hidden
 from eexit.models.settings import ModelSettings
-from eexit.preprocessing import ImageSpec
+from eexit.preprocessing import ImageSpec, described
+
+WRAPPER_PREFIX = "timm_model."
 
 
 class TimmBackbone(ImageBackbone):
@@ -37,7 +44,7 @@ class TimmBackbone(ImageBackbone):
         return self.summarise(self.model.forward_features(batch["pixel_values"]))
 
     def describe(self) -> dict[str, Any]:
-        image = asdict(self.spec)
+        image = described(self.spec)
         return {"library": "timm", "architecture": self.architecture, "options": self.options, "image": image}
 
 
@@ -104,31 +111,89 @@ def create(source: str, architecture: str, pretrained: bool, options: dict[str, 
     if unknown := set(options) - set(inspect.signature(adapter_of(architecture).upstream).parameters):
         raise EexitError(f"--model.options: timm's {architecture} has no setting {min(unknown)!r}.")
     try:
-        return timm.create_model(source, pretrained=pretrained, **options | {"num_classes": 0})
+        overlay = unwrapped_weights(source) if pretrained else None
+        return timm.create_model(
+            source, pretrained, pretrained_cfg_overlay=overlay, **options | {"num_classes": 0}
+        )
     except Exception as error:  # The hub, the parsers and the models share no narrower base class.
         raise EexitError(f"--model.backbone {source} cannot be loaded: {first_line(error)}") from error
 
 
+def unwrapped_weights(source: str) -> dict[str, Any] | None:
+    """For a folder saved by transformers' TimmWrapper, its weights under the names that timm reads."""
+    file = Path(source.removeprefix("local-dir:"), "model.safetensors")
+    if not source.startswith("local-dir:") or not file.is_file():
+        return None
+    with safetensors.safe_open(file, "pt") as saved:
+        names = saved.keys()
+        if not all(name.startswith(WRAPPER_PREFIX) for name in names):
+            return None
+        weights = {name.removeprefix(WRAPPER_PREFIX): saved.get_tensor(name) for name in names}
+    return {"source": "", "state_dict": weights}
+
+
+@contextmanager
+def load_reports(kind: type[nn.Module]) -> Iterator[list[Any]]:
+    """What `load_state_dict` finds for a model of this kind that is built inside. timm only logs it."""
+    reports: list[Any] = []
+    hooks: dict[nn.Module, Any] = {}
+
+    def watch(parent: nn.Module, name: str, child: nn.Module) -> None:
+        if isinstance(parent, kind) and parent not in hooks:
+            hooks[parent] = parent.register_load_state_dict_post_hook(lambda _, found: reports.append(found))
+
+    with nn.modules.module.register_module_module_registration_hook(watch):
+        yield reports
+    for hook in hooks.values():
+        hook.remove()
+
+
 def load_timm(config: dict[str, Any], settings: ModelSettings) -> TimmBackbone:
-    architecture, options = config["architecture"], config.get("model_args", {}) | settings.options
+    name = str(settings.backbone)
+    architecture = config["architecture"]
+    options = (config.get("model_args") or {}) | settings.options
     adapter = adapter_of(architecture)
     if adapter is Vit and settings.image_size is not None:
         options["img_size"] = settings.image_size
-    model = create(config["source"], architecture, settings.pretrained, options)
+    with load_reports(adapter.upstream) as reports:
+        model = create(config["source"], architecture, settings.pretrained, options)
     data = timm.data.resolve_model_data_config(model)
-    size = settings.image_size or data["input_size"][-1]
+    height, width = height_and_width(settings.image_size or data["input_size"][1:])
     if adapter is Vit:  # The data config keeps the published size after an override.
-        size = options["img_size"] = model.patch_embed.img_size[0]
-    channels = options.get("in_chans", 3)
+        height, width = model.patch_embed.img_size
+        options["img_size"] = height if height == width else [height, width]
+    channels = options.get("in_chans", data["input_size"][0])
+    check_channels(channels, name)
+    if channels != 3:
+        options["in_chans"] = channels
+    data |= {key: np.resize(data[key], channels).tolist() for key in ("mean", "std")}
+    spec = own_spec(data | {"input_size": (channels, height, width)}, name)
+    backbone = adapter(model, architecture, options, spec)
+    if settings.pretrained and model.pretrained_cfg.get("num_classes"):
+        classifier_notes(name, config.get("label_names") or config.get("id2label")).add_to(backbone)
+    for report in reports:
+        Notes(check_weights(name, report.missing_keys, report.unexpected_keys)).add_to(backbone)
+    return backbone
+
+
+def own_spec(data: dict[str, Any], name: str) -> ImageSpec:
+    """The preprocessing that a data config describes, checked against timm's transform."""
+    _, height, width = data["input_size"]
+    resize, resize_width = (int(side / data["crop_pct"]) for side in (height, width))
     spec = ImageSpec(
-        size=size,
-        resize=int(size / data["crop_pct"]),
+        size=height,
+        resize=resize,
         keep_aspect=data["crop_mode"] != "squash",
         resample=int(Image.Resampling[data["interpolation"].upper()]),
-        mean=list(data["mean"])[:channels],
-        std=list(data["std"])[:channels],
+        mean=data["mean"],
+        std=data["std"],
+        width=None if width == height else width,
+        resize_width=None if resize_width == resize else resize_width,
+        round_crop=True,
     )
-    return adapter(model, architecture, options, spec)
+    what = f"timm's transform for {name}, whose crop_mode is {data['crop_mode']}"
+    check_pixels(spec, timm.data.create_transform(**data), what)
+    return spec
 
 
 def restore_timm(description: dict[str, Any], weights: dict[str, Tensor]) -> TimmBackbone:

@@ -1,22 +1,22 @@
 """ViT and DINOv2 from transformers."""
 
-import logging
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 from PIL import Image
 from torch import Tensor
 
 from eexit.errors import EexitError
 from eexit.models.adapters import hub
+from eexit.models.adapters.checkpoints import Notes, find_file
+from eexit.models.adapters.images import check_channels, check_pixels, height_and_width
 from eexit.models.backbone import Batch, Hidden, as_batch
 from eexit.models.settings import ModelSettings
-from eexit.preprocessing import ImageSpec
-
-logger = logging.getLogger("eexit")
+from eexit.preprocessing import ImageSpec, described
 
 
 class VisionBackbone(hub.TransformersBackbone):
@@ -26,8 +26,8 @@ class VisionBackbone(hub.TransformersBackbone):
         is_vit = model.config.model_type == "vit"
         super().__init__(model, model.layers if is_vit else model.encoder.layer, model.layernorm)
         self.spec = spec
-        # DINOv2 fits its position table to any image size unasked.
-        self.size_options = {"interpolate_pos_encoding": True} if is_vit else {}
+        # DINOv2 fits its position table to any image size unasked. Only a square table can be fitted.
+        self.size_options = {"interpolate_pos_encoding": True} if is_vit and is_square(model.config) else {}
 
     def prepare(self, inputs: Sequence[Any]) -> Batch:
         return as_batch(self.spec(inputs))
@@ -44,36 +44,94 @@ class VisionBackbone(hub.TransformersBackbone):
         )
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"image": asdict(self.spec)}
+        return super().describe() | {"image": described(self.spec)}
+
+
+def is_square(config: Any) -> bool:
+    return all(len(set(height_and_width(size))) == 1 for size in (config.image_size, config.patch_size))
 
 
 def load_vision(model_type: str, settings: ModelSettings) -> VisionBackbone:
+    name = str(settings.backbone)
     with hub.loading(settings):
-        model = hub.load_model(model_type, settings)
-        spec = own_spec(str(settings.backbone), model.config)
-    if (size := settings.image_size) is None:
-        return VisionBackbone(model, spec)
-    if size % model.config.patch_size:
-        raise EexitError(f"--model.image_size must be a multiple of {model.config.patch_size}; got {size}.")
-    return VisionBackbone(model, replace(spec, size=size, resize=spec.resize * size // spec.size))
-
-
-def own_spec(name: str, config: Any) -> ImageSpec:
-    """The preprocessing that the checkpoint was published with."""
-    folder = Path(name)
-    if not (folder / "preprocessor_config.json").exists() if folder.is_dir() else name == config.model_type:
-        logger.info("%s has no preprocessor_config.json, so pixels are scaled to [-1, 1].", name)
-        half = [0.5] * config.num_channels
-        return ImageSpec(
-            config.image_size, config.image_size, False, int(Image.Resampling.BILINEAR), half, half
+        model, model_notes = hub.load_model(model_type, settings)
+        check_channels(model.config.num_channels, name)
+        spec, image_notes = own_spec(name, model.config)
+    if settings.image_size is not None:
+        spec = resized(spec, settings.image_size, model.config)
+    shape = (spec.size, spec.width or spec.size)
+    own_shape = height_and_width(model.config.image_size)
+    if not is_square(model.config) and (model_type != "vit" or shape != own_shape):
+        raise EexitError(
+            f"--model.backbone {name} has images or patches that are not square. That works only for a ViT, "
+            f"at its own size of {own_shape[0]} x {own_shape[1]}. "
+            f"This is a {model_type} at {shape[0]} x {shape[1]}."
         )
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    resize = processor.size.get("shortest_edge") or processor.size["height"]
+    backbone = VisionBackbone(model, spec)
+    model_notes.add_to(backbone)
+    if settings.pretrained:
+        image_notes.add_to(backbone)
+    return backbone
+
+
+def resized(spec: ImageSpec, size: int, config: Any) -> ImageSpec:
+    """The same steps, ending in a square of side `size`."""
+    if size % (patch := height_and_width(config.patch_size)[0]):
+        raise EexitError(f"--model.image_size must be a multiple of {patch}; got {size}.")
+    return replace(spec, size=size, resize=spec.resize * size // spec.size, width=None, resize_width=None)
+
+
+def own_spec(name: str, config: Any) -> tuple[ImageSpec, Notes]:
+    """The preprocessing that the checkpoint was published with, checked against its image processor."""
+    bare = name == config.model_type and not Path(name).is_dir()
+    if bare or not (find_file(name, "preprocessor_config.json") or find_file(name, "processor_config.json")):
+        half = [0.5] * config.num_channels
+        height, width = height_and_width(config.image_size)
+        other = None if width == height else width
+        warning = f"{name} has no preprocessor_config.json, so pixels are scaled to [-1, 1]."
+        spec = ImageSpec(height, height, False, int(Image.Resampling.BILINEAR), half, half, other, other)
+        return spec, Notes((warning,))
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False, backend="pil")
+    spec = spec_of(processor, config)
+    what = f"the {type(processor).__name__} that the preprocessor_config.json of {name} describes"
+
+    def own(image: Image.Image) -> Any:
+        return processor(image).pixel_values[0]
+
+    if processor.do_center_crop or (processor.do_resize and not spec.keep_aspect):
+        check_pixels(spec, own, what)
+        return spec, Notes()
+    # Without a crop, this processor gives each image a shape of its own, and a batch needs one shape.
+    width = spec.width or spec.size
+    check_pixels(spec, own, what, [(width, spec.size)])
+    warning = (
+        f"The image processor of {name} gives images no fixed shape, so eexit brings each to "
+        f"{spec.size} x {width} pixels."
+    )
+    return spec, Notes((warning,))
+
+
+def spec_of(processor: Any, config: Any) -> ImageSpec:
+    size = processor.size if processor.do_resize else {}
+    edge = size.get("shortest_edge")
+    own_height, own_width = height_and_width(config.image_size)
+    resize = edge or size.get("height") or own_height
+    resize_width = edge or size.get("width") or own_width
+    height = processor.crop_size["height"] if processor.do_center_crop else resize
+    width = processor.crop_size["width"] if processor.do_center_crop else resize_width
+    # A spec always divides by 255, so any other factor goes into the mean and the spread.
+    factor = 255 * (processor.rescale_factor if processor.do_rescale else 1)
+    mean, std = (
+        (np.resize(values if processor.do_normalize else plain, config.num_channels) / factor).tolist()
+        for values, plain in ((processor.image_mean, 0.0), (processor.image_std, 1.0))
+    )
     return ImageSpec(
-        size=processor.crop_size["height"] if processor.do_center_crop else resize,
+        size=height,
         resize=resize,
-        keep_aspect=bool(processor.size.get("shortest_edge")),
+        keep_aspect=bool(edge),
         resample=int(processor.resample),
-        mean=list(processor.image_mean) if processor.do_normalize else [0.0] * config.num_channels,
-        std=list(processor.image_std) if processor.do_normalize else [1.0] * config.num_channels,
+        mean=mean,
+        std=std,
+        width=None if width == height else width,
+        resize_width=None if resize_width == resize else resize_width,
     )

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from eexit.errors import EexitError
-from eexit.models.adapters import find_config, hub
+from eexit.models.adapters import find_config, hub, tokenizing
 from eexit.models.decoders.architecture import ACTIVATIONS, Architecture
 from eexit.models.decoders.decoder import Decoder
 from eexit.models.decoders.families import FAMILIES, Views, views
@@ -22,12 +22,15 @@ SUPPORTED = "Language models must be of the GPT-2, GPT-NeoX (Pythia) or Llama fa
 
 def load_checked(settings: ModelSettings) -> Decoder:
     model_type = family_of(settings)
+    name = str(settings.backbone)
     with hub.loading(settings):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.backbone, trust_remote_code=False)
-        stock = hub.load_model(model_type, settings, causal=True).eval()
-        hub.check_tokenizer(tokenizer, stock.config, settings)
-        decoder = from_stock(stock, tokenizer.backend_tokenizer)
+        stock, model_notes = hub.load_model(model_type, settings, causal=True)
+        tokenizer, tokenizer_notes = tokenizing.load_tokenizer(name, stock.config)
+        decoder = from_stock(stock.eval(), tokenizing.stored_copy(tokenizer))
+        tokenizing.check_plain_tokens(decoder.tokenizer, tokenizer, name)
     check_stages(decoder, stock)
+    model_notes.add_to(decoder)
+    tokenizer_notes.add_to(decoder)
     return decoder
 
 
