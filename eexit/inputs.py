@@ -2,34 +2,53 @@
 
 import hashlib
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from eexit.errors import EexitError
 
 InputKind = Literal["text", "text_pair", "image"]
 
 MAX_IMAGE_PIXELS = 80_000_000
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What sets an image upright, by its EXIF orientation."""
+_ORIENTATION_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
+_DAMAGE = (OSError, SyntaxError, ValueError, TypeError, EOFError, struct.error, Image.DecompressionBombError)
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """Bytes that are read on demand: a path, or a cell of a data set."""
+
+    def read_bytes(self) -> bytes: ...
 
 
 @dataclass(frozen=True)
 class EncodedImage:
     """An image file that is decoded only when a batch needs it."""
 
-    source: Path | bytes
+    source: Stored | bytes
     name: str
     """Where it came from, for messages."""
     max_pixels: int = MAX_IMAGE_PIXELS
 
     def read(self) -> bytes:
         try:
-            return self.source.read_bytes() if isinstance(self.source, Path) else self.source
+            return self.source if isinstance(self.source, bytes) else self.source.read_bytes()
         except OSError as error:
             raise EexitError(f"{self.name} cannot be read: {error.strerror}.") from error
 
@@ -39,21 +58,27 @@ Input = str | tuple[str, str] | ImageInput
 
 
 def open_image(image: ImageInput) -> Image.Image:
-    """The image in RGB, turned upright as its EXIF data asks."""
+    """The image in 8-bit RGB, turned upright as its EXIF data asks."""
     if isinstance(image, Image.Image):
-        return _to_rgb(ImageOps.exif_transpose(image))
+        return _to_rgb(_upright(image), _white(image, "An input image"))
     with _opened(image) as opened:
-        return open_image(opened)
+        return _to_rgb(_upright(opened), _white(opened, image.name))
 
 
-def check_image(image: EncodedImage, *, decode: bool) -> None:
-    """Refuse an unreadable image. Without `decode`, only its header and any checksums are read."""
+def check_image(image: EncodedImage, *, decode: bool) -> bool:
+    """Refuse an unreadable image, and say whether it has 16 bits and uses no more than the lowest 12.
+
+    Without `decode`, only its header and any checksums are read, unless it has more than 8 bits.
+    """
     with _opened(image) as opened:
+        if opened.mode.startswith(("I", "F")):
+            return _white(opened, image.name) == 2**16 - 1 and 0 < np.asarray(opened).max() < 2**12
         if decode:
             opened.draft(None, (32, 32))  # A JPEG is then decoded at down to an eighth of its size.
-            opened.load()
+            _upright(opened)
         else:
             opened.verify()
+    return False
 
 
 @contextmanager
@@ -68,15 +93,46 @@ def _opened(image: EncodedImage) -> Iterator[Image.Image]:
             yield opened
     except EexitError:
         raise
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+    except _DAMAGE as error:
         cause = "unknown format" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
         raise EexitError(f"{image.name} is not a readable image: {cause}. Replace or remove it.") from error
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit grey to white, and shows what transparency hides."""
-    if image.mode.startswith("I;16"):
-        image = image.convert("I").point(lambda value: value / 257)
+def _upright(image: Image.Image) -> Image.Image:
+    """Turn the image. Pillow's `exif_transpose` also rewrites the other tags, and fails on a mistyped one."""
+    image.load()
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))) is None:
+        return image
+    turned = image.transpose(turn)
+    turned.info = {key: value for key, value in turned.info.items() if key not in _ORIENTATION_KEYS}
+    return turned
+
+
+def _white(image: Image.Image, name: str) -> int:
+    """The value that stands for white. An image whose range cannot be told from its own file is refused."""
+    if not image.mode.startswith(("I", "F")):
+        return 255
+    pixels = np.asarray(image)
+    low, high = pixels.min(), pixels.max()
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
+        white = 2 ** getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
+        if low == high or high * 255.0 >= white:
+            return white
+    elif image.mode == "F" and 0 <= low <= high <= 1:
+        return 1
+    elif 0 <= low <= high <= 255 and (image.mode == "I" or high >= 16):  # Not 0 to 1 with some overshoot.
+        return 255
+    depth = {"F": "float", "I": "signed or 32-bit"}.get(image.mode, "16-bit")
+    raise EexitError(
+        f"{name} has {depth} pixels from {low:g} to {high:g}, so it is unclear which value is white. Save it "
+        "with 8 bits, with 16 bits over their whole range, or as floats from 0 to 1."
+    )
+
+
+def _to_rgb(image: Image.Image, white: int) -> Image.Image:
+    """Pillow's own conversion clips deep grey to white, and shows what transparency hides."""
+    if white != 255:
+        image = image.convert("F" if image.mode == "F" else "I").point(lambda value: value / (white / 255))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
@@ -87,7 +143,9 @@ def input_key(value: Input) -> int:
     if isinstance(value, EncodedImage):
         content = value.read()
     elif isinstance(value, Image.Image):
-        content = repr(value.size).encode() + open_image(value).tobytes()
+        # Runs depend on these keys, so the scale is fixed here whatever `open_image` does.
+        white = 2**16 - 1 if value.mode.startswith("I;16") else 255
+        content = repr(value.size).encode() + _to_rgb(_upright(value), white).tobytes()
     else:
         content = ascii(value).encode()
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)

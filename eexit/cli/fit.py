@@ -1,5 +1,6 @@
 """`eexit fit`."""
 
+import re
 import sys
 import warnings
 from contextlib import redirect_stdout
@@ -42,7 +43,7 @@ class FitCLI(LightningCLI):
     """Parses the options. The module and its Trainer are built later, once for each stage."""
 
     def __init__(self, args: list[str]) -> None:
-        args = with_recipes(args)
+        args = [re.sub(r"^--on_error(?==|$)", "--data.on_error", arg) for arg in with_recipes(args)]
         self.task = LANGUAGE if given_option(args, "task") == LANGUAGE else CLASSIFICATION
         with warnings.catch_warnings(), quiet_lightning():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")

@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from eexit.data.image_folders import find_image
+from eexit.data.names import unwrap_label
 from eexit.data.tables import Reading, Table
 from eexit.errors import EexitError
-from eexit.inputs import EncodedImage, Input, InputKind
+from eexit.inputs import EncodedImage, Input, InputKind, Stored
 
 SPREADSHEET_ERRORS = frozenset({"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"})
 
@@ -65,7 +67,7 @@ def _read(
 def _string(table: Table, position: int, column: str, cell: Any, what: str) -> str:
     if is_missing(cell):
         raise _missing(table, position, column, what)
-    if isinstance(cell, list | dict | bytes | Path):
+    if isinstance(cell, list | dict | bytes | Stored):
         raise EexitError(f"{table.place(position)}: {column!r} must hold one {what}, not {cell!r:.60}.")
     return str(cell)
 
@@ -75,7 +77,7 @@ def _label(table: Table, position: int, column: str, cell: Any) -> str:
     if (names := table.class_names.get(column)) is None:
         if label in SPREADSHEET_ERRORS:
             raise _missing(table, position, column, f"label, only the error {label},")
-        return label
+        return unwrap_label(label)
     if not 0 <= int(label) < len(names):
         raise EexitError(
             f"{table.place(position)} has no label: {column!r} holds {label}, and the ids run from 0 to "
@@ -115,11 +117,14 @@ def _text(table: Table, position: int, column: str, cell: Any, reading: Reading)
 def _image(table: Table, position: int, column: str, cell: Any, reading: Reading) -> EncodedImage:
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
-    if is_missing(cell) or not isinstance(cell, str | bytes | Path):
+    if is_missing(cell) or not isinstance(cell, str | int | bytes | Stored):
         raise _missing(table, position, column, "image")
     name = table.place(position)
-    if isinstance(cell, str):
-        cell = table.folder / cell.strip().replace("\\", "/")
+    if isinstance(cell, str | int):
+        try:
+            cell = find_image(table, column, str(cell).strip().replace("\\", "/"), reading)
+        except EexitError as error:
+            raise EexitError(f"{name}: {error}") from error
         name = f"{cell} ({name})"
     source = cell.absolute() if isinstance(cell, Path) else cell
     return EncodedImage(source, name, reading.limits.max_image_pixels)

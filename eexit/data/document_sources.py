@@ -1,7 +1,7 @@
 """Splits whose rows are documents, from tables, text files and folders of text files."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -9,14 +9,15 @@ from pathlib import Path
 
 from eexit.data.cells import is_missing, read_inputs_at, read_strings_at
 from eexit.data.columns import ColumnChoice
-from eexit.data.formats import read_tables
-from eexit.data.layout import find_splits, find_text_splits, is_text, walk
-from eexit.data.lines import read_lines
+from eexit.data.layout import find_splits, find_text_splits, is_text, text_files, walk
+from eexit.data.lines import format_suffix, is_gzipped, scan_lines
 from eexit.data.rows import Columns
+from eexit.data.screening import find_problems, settle
 from eexit.data.settings import DataSettings
 from eexit.data.sources import Sources, Split
-from eexit.data.tables import ColumnKind, Reading, Table, fold, from_lists, listed
+from eexit.data.tables import ColumnKind, Reading, Table, check_file_size, fold, from_lists, listed
 from eexit.errors import EexitError
+from eexit.inputs import Input
 
 TEXT, CLUSTER = "text", "cluster"
 """The columns of a table of documents."""
@@ -57,36 +58,58 @@ class DocumentSources(Sources):
         return find_text_splits(path) or find_splits(path)
 
     def _of_split(self, split: Split) -> list[Table]:
-        return [self._documents(split.origin, chain.from_iterable(map(self._rows, split.tables)))]
+        return [self._of_tables(split.origin, split.tables)]
 
     def _read(self, files: list[Path]) -> list[Table]:
-        return [self._documents(str(files[0]), chain.from_iterable(map(self._pieces, files)))]
+        has_header = format_suffix(files[0]) == ".txt" and bool(self.settings.texts)
+        if files[0].is_dir() or (is_text(files[0]) and not has_header):
+            return [self._of_text(files)]
+        return [self._of_tables(str(files[0]), super()._read(files))]
 
-    def _pieces(self, path: Path) -> Iterator[Piece]:
-        has_header = path.suffix.lower() == ".txt" and bool(self.settings.texts)
-        if path.is_dir():
-            for file in self._text_files(path):
-                yield from self._lines(file, whole=True)
-        elif is_text(path) and not has_header:
-            yield from self._lines(path, whole=False)
-        else:
-            for table in read_tables(path, self.reading):
-                yield from self._rows(table)
+    def _of_text(self, paths: list[Path]) -> Table:
+        """Plain text, whose rows are its lines."""
+        origin = str(paths[0])
+        whole = paths[0].is_dir()
+        files = self._text_files(paths[0]) if whole else paths
+        if self.settings.texts or self.choice.cluster:
+            raise EexitError(f"{files[0]} is plain text, and has no columns. Give a table.")
+        tables = list(map(self._text_table, files))
+        tables = settle(
+            tables, [dict(table.faults) for table in tables], origin, self.settings.on_error == "skip"
+        )
+        pieces = chain.from_iterable(self._lines(table, whole) for table in tables)
+        return self._documents(origin, pieces, _notices(tables))
+
+    def _text_table(self, file: Path) -> Table:
+        if is_gzipped(file):
+            check_file_size(file, self.reading)
+        texts, faults = list[str](), dict[int, str]()
+        for line in scan_lines(file, self.reading):
+            if line.fault:
+                faults[len(texts)] = str(line.fault)
+            texts.append(line.text)
+        return Table(
+            str(file), {TEXT: "text"}, range(1, len(texts) + 1), from_lists({TEXT: texts}), faults=faults
+        )
+
+    def _of_tables(self, origin: str, tables: list[Table]) -> Table:
+        problems = [find_problems(table, [partial(self._cells, table)]) for table in tables]
+        tables = settle(tables, problems, origin, self.settings.on_error == "skip")
+        return self._documents(origin, chain.from_iterable(map(self._rows, tables)), _notices(tables))
 
     def _text_files(self, folder: Path) -> list[Path]:
         if not find_text_splits(folder):
             raise EexitError(f"{folder} holds images. A language model needs tables, or text files alone.")
-        return list(filter(is_text, walk(folder)))
+        return text_files(list(walk(folder)))
 
-    def _lines(self, file: Path, whole: bool) -> Iterator[Piece]:
-        if self.settings.texts or self.choice.cluster:
-            raise EexitError(f"{file} is plain text, and has no columns. Give a table.")
-        for number, line in enumerate(read_lines(file, self.reading)):
+    def _lines(self, table: Table, whole: bool) -> Iterator[Piece]:
+        for number, line in enumerate(table.cells(TEXT, range(len(table)))):
             alone = not (whole or self.start)
             self.rows_are_documents |= alone
             yield Piece(line.removesuffix("\n") if alone else line, opens=alone or not number)
 
-    def _rows(self, table: Table) -> Iterator[Piece]:
+    def _cells(self, table: Table, positions: Sequence[int]) -> tuple[dict[int, Input], dict[int, str]]:
+        """The texts and the clusters of those rows that are not blank, by position."""
         kind, columns = self.choice.inputs_of(table)
         if kind != "text":
             raise EexitError(
@@ -95,10 +118,13 @@ class DocumentSources(Sources):
             )
         self.text_column = self.text_column or columns[0]
         self.rows_are_documents |= not self.start
-        cells = table.cells(columns[0], range(len(table)))
-        filled = [at for at, cell in enumerate(cells) if not is_missing(cell) or at in table.faults]
+        cells = zip(positions, table.cells(columns[0], positions), strict=True)
+        filled = [position for position, cell in cells if not is_missing(cell)]
         texts = dict(zip(filled, read_inputs_at(table, filled, kind, columns, self.reading), strict=True))
-        clusters = dict(zip(filled, self._clusters(table, filled), strict=False))
+        return texts, dict(zip(filled, self._clusters(table, filled), strict=False))
+
+    def _rows(self, table: Table) -> Iterator[Piece]:
+        texts, clusters = self._cells(table, range(len(table)))
         for position in range(len(table)):
             text = str(texts.get(position, ""))
             ending = "\n" if self.start and not text.endswith("\n") else ""
@@ -111,12 +137,12 @@ class DocumentSources(Sources):
             map(fold, read_strings_at(table, positions, self.choice.required_cluster(table), "cluster"))
         )
 
-    def _documents(self, origin: str, pieces: Iterable[Piece]) -> Table:
+    def _documents(self, origin: str, pieces: Iterable[Piece], notices: tuple[str, ...]) -> Table:
         """Blank documents are left out, and a repeated one is kept once."""
         joined = [document for document in self._joined(origin, pieces) if document.text.strip()]
         distinct = list({document.text: document for document in joined}.values())
         repeats = len(joined) - len(distinct)
-        notices = (f"{origin}: {repeats:,} repeated documents are left out.",) if repeats else ()
+        notices += (f"{origin}: {repeats:,} repeated documents are left out.",) if repeats else ()
         kinds: dict[str, ColumnKind] = {TEXT: "text", CLUSTER: "text"}
         cells: dict[str, list[str | None]] = {
             TEXT: [each.text for each in distinct],
@@ -140,3 +166,7 @@ class DocumentSources(Sources):
                 "Change it, or set it to '' for the default rule."
             )
         yield Piece("".join(parts), cluster)
+
+
+def _notices(tables: Sequence[Table]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(notice for table in tables for notice in table.notices))

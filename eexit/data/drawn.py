@@ -1,24 +1,25 @@
 """Reading the rows that were drawn from a split."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 
-from eexit.data.cells import is_missing, read_inputs_at, read_labels_at, read_strings_at
+from eexit.data.cells import BadRows, read_inputs_at, read_labels_at, read_strings_at
 from eexit.data.columns import ColumnChoice
-from eexit.data.labels import encode_labels, ids_to_names, label_key
+from eexit.data.labels import encode_labels, ids_to_names
+from eexit.data.lines import format_suffix
 from eexit.data.rows import Columns, LabelledRows
+from eexit.data.screening import DECODED_IMAGES, check_accepted, has_labels, name_bad_rows
 from eexit.data.sources import Split
-from eexit.data.tables import CHUNK_ROWS, Reading, fold, listed
+from eexit.data.tables import Reading, fold, listed
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, check_image, input_key
-
-DECODED_IMAGES = 10_000
-"""A role with more images than this has their headers checked, and not their pixels."""
 
 Value = TypeVar("Value")
 
@@ -34,6 +35,8 @@ class Drawn:
     has_schema: bool
     notices: tuple[str, ...]
     clusters: np.ndarray | None = None
+    name_bad_rows: Callable[[], None] = lambda: None
+    """Raises for all the bad rows of the split, once one has been met."""
 
     def with_ids_named(self, names: Sequence[str]) -> Self:
         if self.has_schema:
@@ -43,18 +46,29 @@ class Drawn:
 
     def finish(self, names: Sequence[str], role: str) -> tuple[LabelledRows, list[str]]:
         labels, notices = encode_labels(self.labels, names, role)
-        keys = torch.tensor([self._checked_key(value) for value in self.inputs], dtype=torch.int64)
+        try:
+            checked = [self._checked(value) for value in self.inputs]
+        except EexitError:
+            self.name_bad_rows()
+            raise
+        keys = torch.tensor([key for key, _ in checked], dtype=torch.int64)
+        if dim := sum(is_dim for _, is_dim in checked):
+            notices.append(
+                f"{dim:,} {role} images have 16 bits but use at most 12, so they are read as nearly black. "
+                "If they are 12-bit, multiply them by 16."
+            )
         clusters = None if self.clusters is None else torch.from_numpy(self.clusters)
         return LabelledRows(self.inputs, labels, keys, self.origin, self.groups, clusters), [
             *self.notices,
             *notices,
         ]
 
-    def _checked_key(self, value: Input) -> int:
-        if isinstance(value, EncodedImage):
-            value = replace(value, source=value.read())
-            check_image(value, decode=len(self.inputs) <= DECODED_IMAGES)
-        return input_key(value)
+    def _checked(self, value: Input) -> tuple[int, bool]:
+        """The input's key, and whether it is a dim 16-bit image."""
+        if not isinstance(value, EncodedImage):
+            return input_key(value), False
+        value = replace(value, source=value.read())
+        return input_key(value), check_image(value, decode=len(self.inputs) <= DECODED_IMAGES)
 
 
 def shuffled(split: Split, seed: int) -> np.ndarray:
@@ -69,12 +83,17 @@ def draw(split: Split, rows: np.ndarray, choice: ColumnChoice, reading: Reading)
     inputs: list[Input] = []
     labels: list[str] = []
     groups: list[str] = []
-    for table, positions in split.by_table(np.sort(rows)):
-        columns = within_split.labelled(table)
-        labels += read_labels_at(table, positions, columns.label)
-        inputs += read_inputs_at(table, positions, columns.kind, columns.inputs, reading)
-        if columns.group:
-            groups += map(str.strip, read_strings_at(table, positions, columns.group, "group"))
+    try:
+        for table, positions in split.by_table(np.sort(rows)):
+            columns = within_split.labelled(table)
+            check_accepted(table, positions, columns)
+            labels += read_labels_at(table, positions, columns.label)
+            inputs += read_inputs_at(table, positions, columns.kind, columns.inputs, reading)
+            if columns.group:
+                groups += map(str.strip, read_strings_at(table, positions, columns.group, "group"))
+    except BadRows:
+        name_bad_rows(split, within_split, reading, decode=split.size <= DECODED_IMAGES)
+        raise
     order = rows.argsort().argsort().tolist()
     notices = (
         *(notice for table in split.tables for notice in table.notices),
@@ -88,6 +107,7 @@ def draw(split: Split, rows: np.ndarray, choice: ColumnChoice, reading: Reading)
         _in_order(groups, order) if first.group else None,
         first.label_ids,
         tuple(dict.fromkeys(notices)),
+        name_bad_rows=partial(name_bad_rows, split, within_split, reading, decode=True),
     )
 
 
@@ -97,7 +117,7 @@ def _in_order(values: Sequence[Value], order: Sequence[int]) -> list[Value]:
 
 def _swallowed(split: Split, inputs: Sequence[Input], labels: Sequence[str]) -> list[str]:
     """Two stray quotes make valid CSV of the rows between them. Their labels then show inside one text."""
-    if not split.tables[0].name.lower().endswith((".csv", ".txt")):
+    if format_suffix(Path(split.tables[0].name)) not in (".csv", ".txt"):
         return []
     known = set(labels)
     texts = (text for value in inputs for text in (value if isinstance(value, tuple) else [value]))
@@ -129,20 +149,13 @@ def _renamed(split: Split, found: Columns, choice: ColumnChoice) -> list[str]:
 
 def is_labelled(split: Split, choice: ColumnChoice) -> bool:
     """False where the label column is absent, or holds nothing but -1 and empty cells."""
-    for table in split.tables:
-        if (column := choice.label_of(table)) is None:
-            continue
-        for rows in (min(CHUNK_ROWS, len(table)), len(table)):
-            cells = table.cells(column, range(rows))
-            if any(not is_missing(cell) and label_key(str(cell)) != "-1" for cell in cells):
-                return True
-    return False
+    return has_labels(split.tables, choice)
 
 
 def check_labelled(split: Split, choice: ColumnChoice) -> None:
     choice.labelled(split.tables[0])
     if not is_labelled(split, choice):
-        fix = (
-            "Put each image in a folder named for its class" if split.tables[0].paths else "Use labelled rows"
-        )
+        fix = "Use labelled rows"
+        if split.tables[0].paths:
+            fix = "Put each image in a folder named for its class, or give the table that labels the images"
         raise EexitError(f"{split.origin} is unlabelled: every label is missing or -1. {fix}.")

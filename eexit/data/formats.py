@@ -7,7 +7,7 @@ from pathlib import Path
 from eexit.data.arrow import read_arrow, read_parquet
 from eexit.data.delimited import read_delimited
 from eexit.data.json_lines import read_json_lines
-from eexit.data.lines import format_suffix, is_gzipped, read_lines
+from eexit.data.lines import format_suffix, is_gzipped, scan_lines
 from eexit.data.tables import Reading, Record, Table, chunked
 from eexit.data.workbooks import read_workbook
 from eexit.errors import EexitError
@@ -17,15 +17,17 @@ _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 
 def read_text_table(path: Path, reading: Reading) -> Iterator[Table]:
     """A .txt file: fastText's labelled lines, or a table with a header."""
-    first = next((line for line in read_lines(path, reading) if line.strip()), "")
+    first = next((line.text for line in scan_lines(path, reading) if line.text.strip()), "")
     if _FASTTEXT_LABEL.search(first):
         return chunked(path, _fasttext_records(path, reading))
     return read_delimited(path, reading)
 
 
 def _fasttext_records(path: Path, reading: Reading) -> Iterator[Record]:
-    for number, line in enumerate(read_lines(path, reading), 1):
-        if line.strip():
+    for number, line, fault in scan_lines(path, reading):
+        if fault:
+            yield number, fault
+        elif line.strip():
             text = _FASTTEXT_LABEL.sub("", line).strip()
             yield number, {"text": text, "label": _FASTTEXT_LABEL.findall(line)}
 

@@ -1,5 +1,6 @@
 """JSON Lines, and JSON documents that hold a table. Numbers keep their spelling: 1.1 is not 1.10."""
 
+import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from eexit.data.lines import format_suffix, read_lines
+from eexit.data.lines import Line, format_suffix, scan_lines
 from eexit.data.names import is_usual
 from eexit.data.tables import Reading, Record, Table, check_file_size, chunked, fold, listed
 from eexit.errors import EexitError
@@ -49,23 +50,24 @@ def _records(path: Path, reading: Reading) -> Iterator[Record]:
 
 def _values(path: Path, reading: Reading) -> Iterator[tuple[int, Any]]:
     """Each row's number and value. A document is read whole, and its rows count from 1."""
-    lines = enumerate(read_lines(path, _line_limits(path, reading)), 1)
-    filled = ((number, line) for number, line in lines if line.strip())
+    lines = scan_lines(path, _line_limits(path, reading))
+    filled = (line for line in lines if line.fault or line.text.strip())
     if (first := next(filled, None)) is None:
         return
-    number, line = first
-    value = _parse(line, f"{path} row {number}")
-    if isinstance(value, EexitError) and line.rstrip().endswith(("[", "{", ",")):
+    value = _parse(first, path)
+    if isinstance(value, EexitError) and _opens_document(first.text):
         check_file_size(path, reading)
-        rest = "".join(line for _, line in lines)
-        value = _document("\n" * (number - 1) + line + rest, path)
+        value = _document(chain([first], lines), first.number, path)
     elif second := next(filled, None):
-        yield number, value
-        for number, line in chain([second], filled):
-            yield number, _parse(line, f"{path} row {number}")
+        yield first.number, value
+        yield from ((line.number, _parse(line, path)) for line in chain([second], filled))
         return
     rows = _rows(value, path, reading)
-    yield from [(number, value)] if rows is None else enumerate(rows, 1)
+    yield from [(first.number, value)] if rows is None else enumerate(rows, 1)
+
+
+def _opens_document(line: str) -> bool:
+    return line.lstrip().startswith("[") or line.rstrip().endswith(("[", "{", ","))
 
 
 def _line_limits(path: Path, reading: Reading) -> Reading:
@@ -76,22 +78,29 @@ def _line_limits(path: Path, reading: Reading) -> Reading:
     return replace(reading, limits=replace(reading.limits, max_row_length=reading.limits.max_unpacked_bytes))
 
 
-def _parse(line: str, place: str) -> Any:
+def _parse(line: Line, path: Path) -> Any:
     """The line's value, or the error that says why it has none."""
+    place = f"{path} row {line.number}"
     try:
-        return _DECODER.decode(line)
+        return line.fault or _DECODER.decode(line.text)
     except json.JSONDecodeError as error:
         return EexitError(f"{place} is not valid JSON ({error.msg}, character {error.pos + 1}). {_FIX}")
     except RecursionError:
         return EexitError(f"{place} is nested too deeply. {_FIX}")
 
 
-def _document(text: str, path: Path) -> Any:
+def _document(lines: Iterable[Line], start: int, path: Path) -> Any:
+    text = io.StringIO()
+    for line in lines:
+        if line.fault:
+            raise line.fault
+        text.write(line.text)
     try:
-        return _DECODER.decode(text)
+        return _DECODER.decode(text.getvalue())
     except json.JSONDecodeError as error:
+        place = f"line {start + error.lineno - 1}, character {error.colno}"
         raise EexitError(
-            f"{path} is not valid JSON ({error.msg}: line {error.lineno}, character {error.colno}). "
+            f"{path} is not valid JSON ({error.msg}: {place}). "
             "Save it as one array of objects, or with one whole object on each line."
         ) from error
     except RecursionError as error:

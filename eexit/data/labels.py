@@ -9,13 +9,48 @@ import torch
 from torch import Tensor
 
 from eexit.conformal.scores import UNSEEN
+from eexit.data.names import unwrap_label
 from eexit.data.tables import fold, listed
 from eexit.errors import EexitError
+
+_LIST = re.compile(r"""\[(['"].*['"]|\d[\d, ]*)?\]|\{"choices": *\[.*""")
+"""A list of no label or of several, as pandas, JSON or Label Studio writes it into a cell."""
 
 
 def label_key(label: str) -> str:
     """Equal for spellings of one label. Exports turn +1 into 1 and 1 into 1.0, but 01 stays 01."""
-    return re.sub(r"^\+?(-?\d+)(?:\.0)?$", r"\1", fold(unicodedata.normalize("NFKC", label)))
+    return re.sub(r"^\+?(-?\d+)(?:\.0)?$", r"\1", fold(unicodedata.normalize("NFKC", unwrap_label(label))))
+
+
+def joined_labels(labels: Collection[str], column: str) -> set[str]:
+    """Of these label keys, those that are lists: written as one, or joined from other labels.
+
+    A name such as "tench, Tinca tinca" is none, since its parts are not labels.
+    """
+    separators = r"[,#/+\s]" if fold(column) in ("labels", "tags", "classes", "categories") else "[,#/+]"
+    parts = {label: _parts(label, "[;|]") for label in labels}
+    uses = Counter(part for own in parts.values() for part in own)
+    joined = {label for label in labels if _LIST.fullmatch(label)}
+    for label, own in parts.items():
+        if len(own) > 1 and (any(part in labels for part in own) or all(uses[part] > 1 for part in own)):
+            joined.add(label)
+        if len(own := _parts(label, separators)) > 1 and all(part in labels for part in own):
+            joined.add(label)
+    return joined
+
+
+def _parts(label: str, separators: str) -> set[str]:
+    return {part.strip() for part in re.split(separators, label)} - {""}
+
+
+def unlabelled_marks(labels: set[str], known: Collection[str]) -> set[str]:
+    """Of these label keys, -1 and "-" unless they are classes: `known` ones, or part of a signed scale."""
+    marks = labels & {"-1", "-"}
+    if known:
+        return marks.difference(known)
+    others = labels - marks
+    signed = others <= {"0", "1"} or any(label == "+" or re.fullmatch(r"-[\d.]+", label) for label in others)
+    return set() if signed else marks
 
 
 def build_label_list(labels: Sequence[str], schema: Sequence[str]) -> tuple[str, ...]:

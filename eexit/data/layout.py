@@ -1,13 +1,15 @@
 """Which files of a folder make up which split."""
 
 import json
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from eexit.data.formats import READERS
+from eexit.data.formats import is_table
+from eexit.data.lines import format_suffix, is_gzipped
 from eexit.data.tables import IMAGE_SUFFIXES, fold, listed
 from eexit.errors import EexitError
 
@@ -31,6 +33,11 @@ def split_name(name: str) -> str:
     """The usual name of the split that this means: `dev` and `reviews_val` are `validation`."""
     name = fold(name)
     return _ALIASES.get(name) or _ALIASES.get(re.split(r"[-_. ]", name)[-1], name)
+
+
+def splits_named_in(name: str) -> set[str]:
+    """The splits that the words of a file's or folder's name mention: `train` for train_images."""
+    return {_ALIASES[word] for word in re.split(r"[^a-z]+", fold(name)) if word in _ALIASES}
 
 
 def is_split_of(path: str | None, name: str) -> bool:
@@ -57,9 +64,9 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def walk(folder: Path, above: tuple[Path, ...] = (), depth: float = math.inf) -> Iterator[Path]:
     """The files under a folder, sorted, less hidden ones. Links are followed, but never in a circle."""
-    if (real := folder.resolve()) in above:
+    if (real := folder.resolve()) in above or len(above) >= depth:
         return
     try:
         entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
@@ -67,7 +74,8 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
         raise EexitError(f"{folder} cannot be read: {error.strerror}.") from error
     for entry in entries:
         if not entry.name.startswith((".", "~$")) and entry.name not in _LITTER:
-            yield from walk(folder / entry.name, (*above, real)) if entry.is_dir() else [folder / entry.name]
+            path = folder / entry.name
+            yield from walk(path, (*above, real), depth) if entry.is_dir() else [path]
 
 
 def find_splits(path: Path) -> dict[str, list[Path]]:
@@ -90,26 +98,37 @@ def find_splits(path: Path) -> dict[str, list[Path]]:
 
 
 def is_text(path: Path) -> bool:
-    return path.suffix.lower() in TEXT_SUFFIXES
+    return format_suffix(path) in TEXT_SUFFIXES
+
+
+def text_files(files: Sequence[Path]) -> list[Path]:
+    """The plain text files, or else the gzipped ones."""
+    texts = list(filter(is_text, files))
+    return [file for file in texts if not is_gzipped(file)] or texts
 
 
 def find_text_splits(path: Path) -> dict[str, list[Path]]:
     """Each split's text file or folder of them. Nothing, unless `path` is a folder of text files alone."""
     files = list(walk(path)) if path.is_dir() else []
-    others = [file for file in files if not is_text(file)]
-    if len(others) == len(files) or any(is_image(f) or f.suffix.lower() in READERS for f in others):
+    texts = text_files(files)
+    others = [file for file in files if not is_text(file) and not is_gzipped(file)]
+    if not texts or any(is_image(file) or is_table(file) for file in others):
         return {}
-    tops = sorted({path / file.relative_to(path).parts[0] for file in files if is_text(file)})
-    tops = [top for top in tops if top.is_dir() or fold(top.stem) not in ("readme", "license")] or tops
-    names = [split_name(top.name if top.is_dir() else top.stem) for top in tops]
+    tops = sorted({path / file.relative_to(path).parts[0] for file in texts})
+    tops = [top for top in tops if top.is_dir() or fold(_stem(top)) not in ("readme", "license")] or tops
+    names = [split_name(top.name if top.is_dir() else _stem(top)) for top in tops]
     if all(name in _SPLITS for name in names) and len(set(names)) == len(names):
         return {name: [top] for name, top in zip(names, tops, strict=True)}
-    if sum(fold(top.stem) in _ALIASES for top in tops) > 1:
+    if sum(fold(_stem(top)) in _ALIASES for top in tops) > 1:
         raise EexitError(
             f"It is unclear whether {listed(top.name for top in tops)} in {path} are splits or documents. "
             "Name each role's file or folder with --data.train and --data.test, or rename them."
         )
     return {WHOLE: [path]}
+
+
+def _stem(path: Path) -> str:
+    return (path.with_suffix("") if is_gzipped(path) else path).stem
 
 
 def _saved(path: Path, key: str) -> list:
@@ -122,19 +141,23 @@ def _saved(path: Path, key: str) -> list:
 def _table_splits(folder: Path, files: Sequence[Path]) -> dict[str, list[Path]]:
     splits = defaultdict(list)
     for file in files:
-        if (suffix := file.suffix.lower()) in READERS:
-            own = split_name(_SHARD.sub("", file.stem))
+        if is_table(file):
+            own = split_name(_SHARD.sub("", _stem(file)))
             names = [own, *map(split_name, file.relative_to(folder).parts[:-1])]
             name = next((name for name in names if name in _SPLITS), own)
             # Notes and metadata use these two suffixes as well.
-            if suffix not in (".txt", ".json") or own in _SPLITS:
+            if format_suffix(file) not in (".txt", ".json") or own in _SPLITS:
                 splits[name].append(file)
-    return splits
+    # Gzipped files beside plain ones are taken for archives, unless they alone make up a usual split.
+    plain = {name: [file for file in own if not is_gzipped(file)] for name, own in splits.items()}
+    if not any(plain.values()):
+        return splits
+    return {name: own or splits[name] for name, own in plain.items() if own or name in _SPLITS}
 
 
 def _one_series(folder: Path, name: str, files: list[Path]) -> list[Path]:
     """Refuse files that claim one split without being its shards, and shards with one missing."""
-    if len({(file.parent, _SHARD.sub("#", file.stem), file.suffix) for file in files}) > 1:
+    if len({(file.parent, _SHARD.sub("#", _stem(file)), format_suffix(file)) for file in files}) > 1:
         raise EexitError(
             f"{folder} has several files for split {name!r}: "
             f"{listed(str(file.relative_to(folder)) for file in files)}. "

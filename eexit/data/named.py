@@ -2,7 +2,9 @@
 
 import io
 import re
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -40,20 +42,25 @@ def is_hub_name(path: str) -> bool:
     return not file_suffix and not Path(path.partition("/")[0]).exists()
 
 
-def read_hub(path: str, name: str | None) -> dict[str, Table]:
+def read_hub(path: str, name: str | None, revision: str | None = None) -> dict[str, Table]:
     import datasets
 
     try:
-        splits = datasets.load_dataset(path, name)
+        splits = datasets.load_dataset(path, name, **({"revision": revision} if revision else {}))
     except Exception as error:  # The hub's client, the network and each format raise their own kinds.
         cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
         raise EexitError(
             f"{path!r} is no file or folder here, and did not load from the hub: {cause}. Check --data.path, "
             "--data.name (the configuration) and the network, or point --data.path at a local copy."
         ) from error
-    return {
-        str(split): in_memory(
-            f"{path} split '{split}'", rows.with_format("arrow")[:], rows.features.to_dict()
-        )
-        for split, rows in splits.items()
-    }
+    return {str(split): _hub_table(f"{path} split '{split}'", rows) for split, rows in splits.items()}
+
+
+def _hub_table(name: str, rows: Any) -> Table:
+    """A `Dataset` as a table. It pickles as the paths of its files, so its images are read through it."""
+    rows = rows.with_format("arrow")
+    return in_memory(name, rows[:], rows.features.to_dict(), partial(_hub_cell, rows))
+
+
+def _hub_cell(rows: Any, column: str, position: int) -> Any:
+    return rows[position][column][0]

@@ -35,3 +35,9 @@ def is_text(column: str) -> bool:
 
 def is_usual(column: str) -> bool:
     return is_text(column) or is_label(column) or fold(column) in IMAGES
+
+
+def unwrap_label(label: str) -> str:
+    """The label in a one-item list that was saved as text, such as ['cat']. Any other label is unchanged."""
+    single = re.fullmatch(r"""\s*\[(?:'([^'\\]+)'|"([^"\\]+)"|(-?\d+))\]\s*""", label)
+    return single[single.lastindex or 0] if single else label

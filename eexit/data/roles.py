@@ -16,9 +16,10 @@ from eexit.data.drawn import Drawn, check_labelled, draw, is_labelled
 from eexit.data.labels import build_label_list
 from eexit.data.names import is_index
 from eexit.data.rows import ROLES, Columns, LabelledRows, Roles
+from eexit.data.screening import LabelledSources
 from eexit.data.settings import DataSettings
 from eexit.data.sources import Sources, Split
-from eexit.data.tables import Reading, Table, listed
+from eexit.data.tables import Table, listed
 from eexit.errors import EexitError
 
 NO_CLUSTERS = np.empty(0, dtype=np.int64)
@@ -48,7 +49,7 @@ def load_held_out(
     settings: DataSettings, label_names: Sequence[str], columns: Columns, role: str
 ) -> tuple[LabelledRows, tuple[str, ...]]:
     """Rows on which to evaluate (`role="test"`) or recalibrate (`"calibration"`) a run, and notices."""
-    choice, sources = _open(settings, columns)
+    choice, sources = _open(settings, columns, label_names)
     split = held_out_split(sources, role, partial(is_labelled, choice=choice))
     check_labelled(split, choice)
     units = units_of(split, choice, settings.seed, NO_CLUSTERS)
@@ -82,14 +83,16 @@ def describe_roles(roles: Roles) -> str:
     return "\n".join([*lines, *(f"Note: {notice}" for notice in roles.notices)])
 
 
-def _open(settings: DataSettings, stored: Columns | None = None) -> tuple[ColumnChoice, Sources]:
+def _open(
+    settings: DataSettings, stored: Columns | None = None, labels: Sequence[str] = ()
+) -> tuple[ColumnChoice, Sources]:
     if settings.document_start is not None:
         raise EexitError("--data.document_start is for language models. See --task language_model.")
     image, label, group = map(settings.given, ("image_column", "label_column", "group_column"))
     choice = ColumnChoice(
         settings.texts, image, label, group, stored, cluster=settings.given("cluster_column")
     )
-    return choice, Sources(settings, Reading(settings.encoding, settings.limits, choice.expected))
+    return choice, LabelledSources(settings, choice, labels)
 
 
 def _draw_roles(sources: Sources, splits: Mapping[str, Split], choice: ColumnChoice) -> dict[str, Drawn]:

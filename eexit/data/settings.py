@@ -20,8 +20,8 @@ class DataSettings:
     """Where the labelled rows are, and how they are divided into roles.
 
     Args:
-        path: A table (CSV, TSV, JSON Lines, Parquet, xlsx), a data set folder, a folder of class
-            folders of images, a hub data set's name, or sklearn:digits.
+        path: A table (CSV, TSV, JSON, JSON Lines, Parquet, xlsx), a data set folder, a folder of
+            images, a hub data set's name, or sklearn:digits.
         name: The hub data set's configuration. Ignored when the path is local.
         text_columns: The column of texts, or two for pairs. Inferred where that is unambiguous.
         image_column: The column of images, or of their paths relative to the table.
@@ -43,13 +43,16 @@ class DataSettings:
         max_row_length: The most characters in one line of a file, or in one text.
         max_image_pixels: The most pixels in one image.
         max_labels: The most distinct labels.
-        max_unpacked_bytes: The most bytes that a workbook or a Parquet row group may unpack to.
+        max_unpacked_bytes: The most bytes that a workbook, a Parquet row group, or a gzipped or .json file
+            may unpack to.
         document_start: For a language model, a regular expression. A row or line in which it is found
             starts a document, and the rows up to the next one continue it. By default a row is a document.
         repeats: What inputs that repeat are: real traffic, or copies made by oversampling or a join. By
             default the certificate holds for both.
         on_error: What to do about rows that are unlabelled or unreadable: stop and name them, or skip and
-            count them.
+            count them. `eexit fit` also takes it as --on_error.
+        literal_labels: Take every label as one class, even a;b, -1 or a folder called test.
+        revision: The hub data set's branch, tag or commit. Ignored when the path is local.
     """
 
     path: Name = None
@@ -76,11 +79,14 @@ class DataSettings:
     document_start: str | None = None
     repeats: Literal["unknown", "traffic", "copies"] = "unknown"
     on_error: Literal["stop", "skip"] = "stop"
+    literal_labels: bool = False
+    revision: Name = None
 
     def __post_init__(self) -> None:
         for option in (
             "path",
             "name",
+            "revision",
             "image_column",
             "label_column",
             "group_column",

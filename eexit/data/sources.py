@@ -10,9 +10,10 @@ import numpy as np
 from eexit.data.formats import read_tables
 from eexit.data.image_folders import read_image_folder
 from eexit.data.layout import WHOLE, find_splits, matching_split, split_name
+from eexit.data.lines import is_gzipped
 from eexit.data.named import DIGITS, is_hub_name, read_digits, read_hub
 from eexit.data.settings import DataSettings
-from eexit.data.tables import Reading, Table, listed
+from eexit.data.tables import Reading, Table, check_file_size, listed
 from eexit.errors import EexitError
 
 
@@ -84,7 +85,7 @@ class Sources:
         return splits.get(role) or next(iter(splits.values()))
 
     def _hub(self, path: str) -> dict[str, Split]:
-        return _hub_splits(read_hub(path, self.settings.given("name")))
+        return _hub_splits(read_hub(path, self.settings.given("name"), self.settings.given("revision")))
 
     def _files(self, path: Path) -> dict[str, list[Path]]:
         return find_splits(path)
@@ -92,6 +93,8 @@ class Sources:
     def _read(self, files: list[Path]) -> list[Table]:
         if len(files) == 1 and files[0].is_dir():
             return [read_image_folder(files[0])]
+        for file in filter(is_gzipped, files):
+            check_file_size(file, self.reading)
         return [table for file in files for table in read_tables(file, self.reading)]
 
     def _local(self, path: Path) -> dict[str, Split]:

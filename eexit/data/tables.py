@@ -3,9 +3,9 @@
 import gzip
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,6 +52,8 @@ class Reading:
     """Column names given by the user or stored by a run. They mark the header row."""
     prefix: str = "--data."
     """How the command's options begin, for messages."""
+    images: dict[tuple[str, str], Mapping[str, Sequence[Path]]] = field(default_factory=dict, compare=False)
+    """For a table and column, the image files near it by name. It is filled on first use."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,17 @@ class Table:
 
     def place(self, position: int) -> str:
         return str(self.paths[position]) if self.paths else f"{self.name} row {self.numbers[position]}"
+
+    def without(self, positions: Container[int]) -> "Table":
+        """The table less these rows. The others keep their numbers."""
+        kept = [position for position in range(len(self)) if position not in positions]
+        return replace(
+            self,
+            numbers=[self.numbers[position] for position in kept],
+            cells=lambda column, wanted: self.cells(column, [kept[position] for position in wanted]),
+            paths=self.paths and [self.paths[position] for position in kept],
+            faults={new: self.faults[old] for new, old in enumerate(kept) if old in self.faults},
+        )
 
 
 def fold(name: str) -> str:

@@ -85,10 +85,12 @@ def test_a_changed_file_is_read_afresh(table):
     assert load("a.csv").label_names == ("c", "d")
 
 
-@pytest.mark.parametrize("classes", [("car", "test_tube", "train"), ("test", "train")])
-def test_class_folders_may_have_any_name(images, classes):
+@pytest.mark.parametrize(
+    ("classes", "literal"), [(("car", "test_tube", "train"), False), (("test", "train"), True)]
+)
+def test_class_folders_may_have_any_name(images, classes, literal):
     images(*(f"set/{name}" for name in classes), "set/.hidden")
-    roles = load("set")
+    roles = load("set", literal_labels=literal)
     assert (roles.label_names, total(roles)) == (classes, 10 * len(classes))
 
 
