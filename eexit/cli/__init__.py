@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import re
 import sys
 
 from eexit.errors import EexitError
@@ -27,6 +28,16 @@ def usage() -> str:
     )
 
 
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that a file's name cannot command the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+class PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def main(argv: list[str] | None = None) -> int:
     command, *args = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("-h", "--help"):
@@ -36,6 +47,7 @@ def main(argv: list[str] | None = None) -> int:
         print(usage(), file=sys.stderr)
         return 2
     logger, handler = logging.getLogger("eexit"), logging.StreamHandler(sys.stderr)
+    handler.setFormatter(PrintableFormatter())
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -44,9 +56,14 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0 if command in ("predict", "generate") else 141
     except (EexitError, OSError) as error:
-        print(f"eexit {command}: error: {error}", file=sys.stderr)
+        print(printable(f"eexit {command}: error: {error}"), file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, SystemExit) as error:
+        # Lightning answers Ctrl-C with an exit of its own.
+        if isinstance(error, SystemExit) and not isinstance(error.__context__, KeyboardInterrupt):
+            raise
+        resume = " Repeat the command to resume." if command in ("fit", "study") else ""
+        print(f"eexit {command}: interrupted.{resume}", file=sys.stderr)
         return 130
     finally:
         logger.removeHandler(handler)

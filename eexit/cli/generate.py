@@ -1,13 +1,19 @@
 """`eexit generate`."""
 
+import io
 import json
 import sys
 from dataclasses import asdict, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from eexit.cli.parsing import Parser
+from eexit.cli.rows import Answering, add_reading
 from eexit.errors import EexitError
+from eexit.portable.streams import ReadAhead, answers, read_ahead
 from eexit.runtime.generation.options import GenerateOptions
+
+if TYPE_CHECKING:
+    from eexit.runtime.generation.generator import Generation, Generator
 
 
 def parse(args: list[str]) -> Any:
@@ -19,8 +25,7 @@ def parse(args: list[str]) -> Any:
         action="store_true",
         help="The prompt names a table or a file of lines. Implies --json.",
     )
-    parser.add_argument("--text_columns", type=list[str] | None, help="For --from_file, the prompts' column.")
-    parser.add_argument("--encoding", default="utf-8", help="For --from_file, the file's encoding.")
+    add_reading(parser, ("text_columns", "encoding", "max_row_length", "max_unpacked_bytes"))
     parser.add_argument("--json", action="store_true", help="Print one line of JSON for each prompt.")
     parser.add_argument("--device", default="auto", help="Where the model runs, such as cpu or cuda:1.")
     parser.add_class_arguments(GenerateOptions)
@@ -31,7 +36,6 @@ def main(args: list[str]) -> None:
     given = parse(args)
     options = asdict(GenerateOptions(**{field.name: given[field.name] for field in fields(GenerateOptions)}))
 
-    from eexit.data.unlabelled import read_inputs
     from eexit.run.folder import open_run
     from eexit.runtime.generation.generator import load_generator
     from eexit.runtime.loading import read_columns
@@ -39,19 +43,30 @@ def main(args: list[str]) -> None:
     run = open_run(given.run)
     generator = load_generator(run, given.device)
     if given.from_file:
-        rows = read_inputs(
-            given.prompt, read_columns(run), text_columns=given.text_columns, encoding=given.encoding
-        )
-        prompts = [str(row.input) for row in rows]
-    else:
-        prompts = [standard_input(generator.read.most_characters) if given.prompt == "-" else given.prompt]
-    if given.from_file or given.json:
-        for generation in generator.each(prompts, **options):
-            print(json.dumps(vars(generation)), flush=True)
+        continue_rows(generator, Answering(given.prompt, read_columns(run), given), options)
         return
-    for piece in generator.stream(prompts[0], **options):
+    prompt = standard_input(generator.read.most_characters) if given.prompt == "-" else given.prompt
+    if given.json:
+        print(json.dumps(vars(generator.generate(prompt, **options))), flush=True)
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe gets every character; a terminal those it can show.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    for piece in generator.stream(prompt, **options):
         print(piece, end="", flush=True)
     print()
+
+
+def continue_rows(generator: "Generator", answering: Answering, options: dict[str, Any]) -> None:
+    """A row's seed depends on its place alone, so mending a bad row changes no other row's text."""
+
+    def continuations(rows: ReadAhead) -> list["Generation"]:
+        seed = None if options["seed"] is None else options["seed"] + rows.first_row
+        return generator.generate(list(map(str, rows.inputs)), **options | {"seed": seed})
+
+    generator.generate([], **options)  # Options that the run cannot serve are no row's fault.
+    prompts = (row.input for row in answering.rows())
+    windows = read_ahead(prompts, None, options["batch_size"], options["batch_size"])
+    answering.print_all(answers(windows, "text", continuations, answering.on_error))
 
 
 def standard_input(most: int) -> str:

@@ -1,5 +1,7 @@
 """Argument errors as one message, without the page of usage."""
 
+import re
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import yaml
@@ -10,14 +12,56 @@ from eexit.errors import EexitError
 ENGINES_HELP = "Engines to calibrate besides eager, each with its own threshold, such as [eager-bf16,graphs]."
 
 NOT_POLICY = {"run", "data", "inputs", "groups", "monitor", "backbone", "engine", "device"}
-NOT_POLICY |= {"batch_size", "window", "max_wait"}
+NOT_POLICY |= {"batch_size", "window", "max_wait", "on_error"}
+
+NAMES = re.compile(r"\.out|.*\.data\.(path|name|train|design|calibration|test)|.*_columns?")
+"""Options whose values name a file, a split or a column."""
+YAML_TAG = "tag:yaml.org,2002:"
 
 read_yaml = get_loader("yaml")
 
 
+def scalars(node: yaml.Node, key: str, seen: set[int]) -> Iterator[tuple[str, yaml.ScalarNode]]:
+    """Each value once, in the order of the text, with its option's dotted name."""
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if isinstance(node, yaml.ScalarNode):
+        yield key, node
+    elif isinstance(node, yaml.MappingNode):
+        for name, value in node.value:
+            yield from scalars(value, f"{key}.{name.value}", seen)
+    else:
+        for value in node.value:
+            yield from scalars(value, key, seen)
+
+
+def as_meant(text: str) -> str:
+    """Respell what YAML would misread: 010 is ten and not eight, and a column called no or 007 is text."""
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError:  # The loader says what is wrong.
+        return text
+    for key, node in reversed(list(scalars(root, "", set())) if root else []):
+        kind = node.tag.removeprefix(YAML_TAG)
+        padded = re.fullmatch(r"[-+]?0\d+", node.value)
+        listed_word = isinstance(root, yaml.SequenceNode) and node.value.lower() in ("yes", "no", "on", "off")
+        if node.style or not (padded or kind in ("bool", "int", "float")):
+            continue
+        if NAMES.fullmatch(key) or listed_word or (padded and node is root):
+            meant = f'"{node.value}"'
+        elif padded:
+            meant = str(int(node.value))
+        else:
+            continue
+        end = node.end_mark.index
+        text = text[: end - len(node.value)] + meant + text[end:]
+    return text
+
+
 def read_value(text: str) -> Any:
     """YAML reads '# Title', '---' and '~' as null, which would drop a pattern or a column's name unseen."""
-    value = read_yaml(text)
+    value = read_yaml(as_meant(text))
     return text if value is None and "\n" not in text and text.strip().lower() != "null" else value
 
 

@@ -1,30 +1,50 @@
 """Inputs to predict on, streamed in file order."""
 
+import csv
+import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from eexit.data import names
 from eexit.data.arrow import stream_parquet
-from eexit.data.cells import read_inputs_at, read_strings_at
+from eexit.data.cells import is_missing, read_inputs_at, read_strings_at
 from eexit.data.columns import ColumnChoice
+from eexit.data.delimited import SEPARATORS
 from eexit.data.formats import read_tables
+from eexit.data.headers import HEADER_SEARCH_ROWS, is_clear, is_number, is_sentence
 from eexit.data.layout import is_image, walk
-from eexit.data.lines import read_lines
+from eexit.data.lines import Line, format_suffix, scan_lines
 from eexit.data.rows import Columns
-from eexit.data.tables import CHUNK_ROWS, Limits, Reading, Table
+from eexit.data.tables import CHUNK_ROWS, Limits, Reading, Table, fold, listed
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, InputKind
+
+logger = logging.getLogger("eexit")
 
 
 @dataclass(frozen=True)
 class InputRow:
-    input: Input
+    input: Input | EexitError
+    """Or why the row has none."""
     group: str | None
     name: str
     """An image's path, or a file and row such as "reviews.csv row 3"."""
+    number: int = field(default=1, compare=False)
+    """The number in `name`, or an image's place in its folder. Both count from 1."""
 
 
-def read_inputs(
+def read_inputs(path: str | Path, columns: Columns, **options: Any) -> Iterator[InputRow]:
+    """Stream the rows of `scan_inputs`, and raise the error of the first bad one when its turn comes."""
+    for row in scan_inputs(path, columns, **options):
+        if isinstance(row.input, EexitError):
+            raise row.input
+        yield row
+
+
+def scan_inputs(
     path: str | Path,
     columns: Columns,
     *,
@@ -36,8 +56,8 @@ def read_inputs(
 ) -> Iterator[InputRow]:
     """Stream a table, an image, a folder of images, or the lines of a .txt file or of `-`.
 
-    Every line of a .txt file or of standard input is an input, a blank one too, so outputs match lines
-    one to one. In a table a wholly empty row is no row, and any other row without an input is refused.
+    Every line of a .txt file or of standard input is an input, a blank one too. In a table a wholly empty
+    row is no row. A bad row holds its error, and only a fault of the whole file is raised.
     """
     choice = ColumnChoice(text_columns, image_column, None, group_column, columns, prefix="--")
     reading = Reading(encoding, limits or Limits(), choice.expected, prefix="--")
@@ -47,11 +67,11 @@ def read_inputs(
     named = bool(text_columns or image_column or group_column)
     if file and (file.is_dir() or is_image(file)):
         rows = _images(file, columns.kind, reading)
-    elif file is None or (file.suffix.lower() == ".txt" and not named):
-        rows = _lines(file, columns.kind, reading)
+    elif file is None or (format_suffix(file) == ".txt" and not named and not _is_table(file, reading)):
+        rows = _lines(file, columns, reading)
     else:
         read = stream_parquet if file.suffix.lower() == ".parquet" else read_tables
-        return _table_rows(read(file, reading), choice, reading)
+        return _table_rows(read(file, reading), choice, columns, reading)
     if named:
         raise EexitError(
             f"{file or 'Standard input'} has no columns. Give a table, or leave out the column options."
@@ -64,43 +84,128 @@ def _images(path: Path, kind: InputKind, reading: Reading) -> Iterator[InputRow]
         raise EexitError(
             f"The model takes text, and {path} is a folder or an image. Give a table or a .txt file."
         )
-    file = None
-    for file in filter(is_image, walk(path)) if path.is_dir() else [path]:
-        yield InputRow(EncodedImage(file, str(file), reading.limits.max_image_pixels), None, str(file))
-    if file is None:
+    number = 0
+    for number, file in enumerate(filter(is_image, walk(path)) if path.is_dir() else [path], 1):
+        yield InputRow(
+            EncodedImage(file, str(file), reading.limits.max_image_pixels), None, str(file), number
+        )
+    if not number:
         raise EexitError(f"{path} holds no images.")
 
 
-def _lines(path: Path | None, kind: InputKind, reading: Reading) -> Iterator[InputRow]:
-    for number, line in enumerate(read_lines(path, reading), 1):
-        name = f"{path or 'standard input'} line {number}"
-        folder = path.parent if path else Path()
-        yield InputRow(_line_input(line.removesuffix("\n"), kind, name, folder, reading), None, name)
+def _is_table(file: Path, reading: Reading) -> bool:
+    """Whether a .txt file starts with a clear header, as one saved by a spreadsheet does."""
+    if not file.is_file():  # A pipe can be read only once.
+        return False
+    first = next((line for line in scan_lines(file, reading) if line.text.strip()), Line(0, ""))
+    if not any(is_clear(cells, reading) for cells in _splits(first.text)):
+        return False
+    logger.warning("Note: %s starts with a header, so it is read as a table.", file)
+    return True
 
 
-def _line_input(line: str, kind: InputKind, name: str, folder: Path, reading: Reading) -> Input:
+def _splits(line: str) -> Iterator[list[str]]:
+    for separator in SEPARATORS:
+        with suppress(csv.Error):
+            yield next(csv.reader([line], delimiter=separator), [])
+
+
+def _lines(path: Path | None, columns: Columns, reading: Reading) -> Iterator[InputRow]:
+    folder = path.parent if path else Path()
+    noted = False
+    for line in scan_lines(path, reading):
+        name = f"{path or 'standard input'} line {line.number}"
+        if not noted and (noted := _may_be_header(line, columns, reading)):
+            cure = "name its column with --text_columns" if path else "give it as a file"
+            logger.warning(
+                "Note: %s looks like a header, but each line is an input. For a table, %s.", name, cure
+            )
+        value = line.fault or _line_input(line.text.removesuffix("\n"), columns.kind, name, folder, reading)
+        yield InputRow(value, None, name, line.number)
+
+
+def _may_be_header(line: Line, columns: Columns, reading: Reading) -> bool:
+    if line.number > HEADER_SEARCH_ROWS:
+        return False
+    inputs = set(map(fold, columns.inputs))
+    return any(
+        is_clear(cells, reading) or (line.number == 1 and not inputs.isdisjoint(map(fold, cells)))
+        for cells in _splits(line.text)
+    )
+
+
+def _line_input(line: str, kind: InputKind, name: str, folder: Path, reading: Reading) -> Input | EexitError:
     if kind == "text":
         return line
     if kind == "image":
         file = folder / line.strip()
         if not is_image(file):
-            raise EexitError(f"{name} is not the path of an image, and the model takes images.")
+            return EexitError(f"{name} is not the path of an image, and the model takes images.")
         return EncodedImage(file, f"{file} ({name})", reading.limits.max_image_pixels)
     if line.count("\t") != 1:
-        raise EexitError(f"{name} is not a pair. Put one tab between the two texts, or give a table.")
+        return EexitError(f"{name} is not a pair. Put one tab between the two texts, or give a table.")
     first, second = line.split("\t")
     return first, second
 
 
-def _table_rows(tables: Iterable[Table], choice: ColumnChoice, reading: Reading) -> Iterator[InputRow]:
+def _table_rows(
+    tables: Iterable[Table], choice: ColumnChoice, stored: Columns, reading: Reading
+) -> Iterator[InputRow]:
+    """The first table decides the input columns, so that no later row changes them."""
+    columns: tuple[str, ...] = ()
+    said: set[str] = set()
     for table in tables:
-        kind, columns = choice.inputs_of(table)
-        group = choice.group_of(table)
+        for notice in table.notices:
+            if notice not in said:
+                logger.warning("Note: %s", notice)
+                said.add(notice)
+        if not columns:
+            columns = choice.inputs_of(table)[1]
+            if not (choice.texts or choice.image):
+                _check_substitutes(table, columns, stored)
+        found = Columns(stored.kind, columns, stored.label, choice.group_of(table))
         for start in range(0, len(table), CHUNK_ROWS):
-            positions = range(start, min(start + CHUNK_ROWS, len(table)))
-            inputs = read_inputs_at(table, positions, kind, columns, reading)
-            groups = read_strings_at(table, positions, group, "group") if group else None
-            for index, position in enumerate(positions):
-                yield InputRow(
-                    inputs[index], groups[index].strip() if groups else None, table.place(position)
-                )
+            yield from _rows_at(table, range(start, min(start + CHUNK_ROWS, len(table))), found, reading)
+
+
+def _check_substitutes(table: Table, columns: Sequence[str], stored: Columns) -> None:
+    """Say which columns stand in for the run's own. Refuse one that cannot be meant."""
+    if list(map(fold, columns)) == list(map(fold, stored.inputs)):
+        return
+    option = "--image_column" if stored.kind == "image" else "--text_columns"
+    missing = f"{table.name} has no column {listed(stored.inputs)}"
+    for column in columns:
+        if is_sentence(column):
+            raise EexitError(
+                f"{missing}, and seems to have no header: its first row holds {listed(table.kinds)}. "
+                f"Add a header row, or choose a column with {option}."
+            )
+        cells = [
+            cell for cell in table.cells(column, range(min(len(table), CHUNK_ROWS))) if not is_missing(cell)
+        ]
+        if not names.is_usual(column) and cells and all(isinstance(c, str) and is_number(c) for c in cells):
+            raise EexitError(
+                f"{missing}, and {column!r} holds only numbers. Its columns are {listed(table.kinds, 30)}. "
+                f"Set {option}."
+            )
+    logger.warning(
+        "Note: %s, so %s is read in its place. Choose another with %s.", missing, listed(columns), option
+    )
+
+
+def _rows_at(table: Table, positions: range, columns: Columns, reading: Reading) -> Iterator[InputRow]:
+    """Read the rows together, or one by one if any is bad."""
+    inputs: Sequence[Input | EexitError]
+    groups = None
+    try:
+        inputs = read_inputs_at(table, positions, columns.kind, columns.inputs, reading)
+        groups = read_strings_at(table, positions, columns.group, "group") if columns.group else None
+    except EexitError as error:
+        if len(positions) > 1:
+            for position in positions:
+                yield from _rows_at(table, range(position, position + 1), columns, reading)
+            return
+        inputs = [EexitError(table.faults.get(positions[0], str(error)))]
+    for index, position in enumerate(positions):
+        group = groups[index].strip() if groups else None
+        yield InputRow(inputs[index], group, table.place(position), table.numbers[position])

@@ -11,7 +11,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from eexit.data.grids import HEADER_SEARCH_ROWS, Header, Row, find_header, no_header, tables_below, width
+from eexit.data.grids import tables_below
+from eexit.data.headers import HEADER_SEARCH_ROWS, Header, Row, find_header, no_header, width
 from eexit.data.tables import Reading, Table, check_unpacked, listed
 from eexit.errors import EexitError
 
@@ -20,7 +21,7 @@ def read_workbook(path: Path, reading: Reading) -> Iterator[Table]:
     try:
         with closing(_open(path, reading)) as workbook:
             sheet, header = _data_sheet(path, workbook, reading)
-            yield from tables_below(path, header, _rows(sheet, len(header.cells)))
+            yield from tables_below(path, header, _rows(sheet, len(header.cells)), reading, [])
     except EexitError:
         raise
     except (OSError, KeyError, ValueError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
@@ -41,11 +42,11 @@ def _open(path: Path, reading: Reading) -> Any:
 def _data_sheet(path: Path, workbook: Any, reading: Reading) -> tuple[Any, Header]:
     """The one visible sheet that has a header."""
     sheets = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
-    tops = [list(islice(_rows(sheet), HEADER_SEARCH_ROWS)) for sheet in sheets]
-    headers = [find_header(top, reading) for top in tops]
+    tops = [_top(sheet) for sheet in sheets]
+    headers = [find_header(path, top, reading) for top in tops]
     found = [(sheet, header) for sheet, header in zip(sheets, headers, strict=True) if header]
     if not found:
-        filled = (cells[: width(cells)] for top in tops for _, cells in top if width(cells))
+        filled = (top for top in tops if any(width(cells) for _, cells in top))
         raise no_header(path, next(filled, []), reading)
     if len(found) > 1:
         raise EexitError(
@@ -53,6 +54,13 @@ def _data_sheet(path: Path, workbook: Any, reading: Reading) -> tuple[Any, Heade
             "Hide all but one, or save each as a file of its own."
         )
     return found[0]
+
+
+def _top(sheet: Any) -> list[Row]:
+    """The rows among which the header lies, all with as many cells, as in a CSV file."""
+    rows = list(islice(_rows(sheet), HEADER_SEARCH_ROWS))
+    widest = max((len(cells) for _, cells in rows), default=0)
+    return [(number, [*cells, *[""] * (widest - len(cells))]) for number, cells in rows]
 
 
 def _rows(sheet: Any, least_cells: int = 0) -> Iterator[Row]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from eexit.data.rows import Columns
 from eexit.errors import EexitError
 from eexit.inputs import probe_inputs
 from eexit.portable.stages import Stages, select
-from eexit.portable.streams import Prediction, ReadAhead, Streaming, read_ahead
+from eexit.portable.streams import OnError, Prediction, ReadAhead, Streaming, answers, read_ahead
 from eexit.preprocessing import Arrays
 from eexit.run.sealing import MANIFEST, check_files, read_json, read_sealed
 
@@ -50,16 +51,15 @@ class ExportedGraphs(Streaming):
         max_wait: float | None = None,
         groups: Iterable[str | None] | None = None,
         budget: int | None = None,
+        on_error: OnError | None = None,
         **others: Any,
     ) -> Iterator[Prediction]:
         """As `eexit.Predictor.stream`. Of the policy, only the budget can change."""
         if given := [name for name, value in others.items() if value is not None]:
             raise EexitError(f"An export does not take {given[0]}. Use the run that it was made from.")
-        windows, budget = (
-            read_ahead(inputs, groups, self.manifest["kind"], batch_size, window, max_wait),
-            self.budget(budget),
-        )
-        return (each for rows in windows for each in self.predict(rows, batch_size, budget))
+        windows = read_ahead(inputs, groups, batch_size, window, max_wait)
+        predict = partial(self.predict, batch_size=batch_size, budget=self.budget(budget))
+        return answers(windows, self.manifest["kind"], predict, on_error)
 
     def budget(self, wanted: int | None) -> int:
         own = self.manifest["budget"]

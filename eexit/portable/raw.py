@@ -24,15 +24,18 @@ def check_is_collection(values: Any) -> None:
         isinstance(values, str | bytes | Mapping)
         or hasattr(values, "columns")
         or not isinstance(values, Iterable)
+        or getattr(values, "ndim", None) == 0
     ):
         raise EexitError(f"Pass a list or a stream of rows, even for one row; got a {type(values).__name__}.")
 
 
 def as_input(value: Any, kind: InputKind, row: int) -> Input:
+    if isinstance(value, EexitError):  # A reader's bad row keeps its place in the stream.
+        raise EexitError(str(value))
     if kind == "text" and isinstance(value, str):
         return as_text(value, row)
-    pair = isinstance(value, tuple | list | np.ndarray) and len(value) == 2
-    if kind == "text_pair" and pair and all(isinstance(text, str) for text in value):
+    pair = value.shape == (2,) if isinstance(value, np.ndarray) else isinstance(value, tuple | list)
+    if kind == "text_pair" and pair and len(value) == 2 and all(isinstance(text, str) for text in value):
         return as_text(value[0], row), as_text(value[1], row)
     if kind == "image" and (image := as_image(value, row)) is not None:
         return image

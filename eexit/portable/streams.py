@@ -1,10 +1,12 @@
 """What every predictor shares: reading a caller's rows a window at a time. It needs no torch."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, repeat, zip_longest
-from typing import Any, overload
+from itertools import repeat, zip_longest
+from numbers import Integral, Real
+from typing import Any, TypeVar, overload
 
 from eexit.errors import EexitError
 from eexit.inputs import Input, InputKind
@@ -12,6 +14,11 @@ from eexit.portable.raw import as_input, check_is_collection
 from eexit.portable.waiting import timely_windows
 
 BATCHES_PER_WINDOW = 64
+
+Answer = TypeVar("Answer")
+Given = tuple[Any, Any]
+"""A row's input and group, as the caller gave them."""
+OnError = Callable[[EexitError], None]
 
 
 @dataclass(frozen=True)
@@ -48,42 +55,99 @@ class Streaming(ABC):
 def read_ahead(
     inputs: Iterable[Any],
     groups: Iterable[str | None] | None,
-    kind: InputKind,
     batch_size: int,
     window: int | None,
     max_wait: float | None = None,
-) -> Iterator[ReadAhead]:
-    """The arguments are checked at once, and the rows as they are read."""
+) -> Iterator[list[Given]]:
+    """Check the arguments at once, and give windows of rows. An error of the stream follows its rows."""
     check_is_collection(inputs)
+    check_size("batch size", batch_size)
     if window is None:
-        window = 1 if batch_size == 1 else batch_size * BATCHES_PER_WINDOW
-    for name, size in (("batch size", batch_size), ("window", window)):
-        if size < 1:
-            raise EexitError(f"The {name} must be 1 or more; got {size}.")
-    if max_wait is not None and not max_wait >= 0:
-        raise EexitError(f"max_wait must be 0 seconds or more; got {max_wait}.")
+        window = 1 if batch_size == 1 else int(batch_size) * BATCHES_PER_WINDOW
+    check_size("window", window)
+    if max_wait is not None and not (isinstance(max_wait, Real) and max_wait >= 0):
+        raise EexitError(f"max_wait must be 0 seconds or more; got {max_wait!r}.")
     rows = paired(inputs, groups)
-    if max_wait is None:
-        return windows(iter(lambda: list(islice(rows, window)), []), kind)
-    return windows(timely_windows(rows, window, max_wait), kind)
+    return full_windows(rows, window) if max_wait is None else timely_windows(rows, window, max_wait)
 
 
-def windows(parts: Iterator[list[tuple[Any, Any]]], kind: InputKind) -> Iterator[ReadAhead]:
-    first = 0
-    for window in parts:
-        inputs = [as_input(value, kind, first + row) for row, (value, _) in enumerate(window)]
-        yield ReadAhead(first, inputs, None if window[0][1] is None else [str(group) for _, group in window])
-        first += len(window)
+def check_size(name: str, size: Any) -> None:
+    if not isinstance(size, Integral) or size < 1:
+        raise EexitError(f"The {name} must be a whole number, 1 or more; got {size!r}.")
 
 
-def paired(inputs: Iterable[Any], groups: Iterable[str | None] | None) -> Iterator[tuple[Any, Any]]:
+def full_windows(rows: Iterator[Given], size: int) -> Iterator[list[Given]]:
+    window: list[Given] = []
+    try:
+        for row in rows:
+            window.append(row)
+            if len(window) == size:
+                yield window
+                window = []
+    except Exception:
+        yield from [window] if window else []
+        raise
+    yield from [window] if window else []
+
+
+def answers(
+    windows: Iterable[list[Given]],
+    kind: InputKind,
+    predict: Callable[[ReadAhead], Sequence[Answer]],
+    on_error: OnError | None = None,
+) -> Iterator[Answer]:
+    """Each row's answer, in order. In a bad row's turn its error is raised, or passed to `on_error`."""
+    if not (on_error is None or callable(on_error)):
+        raise EexitError(f"on_error must be a function that takes a bad row's error; got {on_error!r}.")
+
+    def answer(rows: list[Given], first: int) -> Iterator[Answer]:
+        """Halve rows that fail together, until the bad one is alone."""
+        try:
+            found = predict(checked(rows, kind, first))
+        except EexitError as error:
+            found = None
+            if len(rows) == 1:
+                if on_error is None:
+                    raise
+                on_error(error)
+                return
+        if found is None:
+            half = len(rows) // 2
+            yield from answer(rows[:half], first)
+            yield from answer(rows[half:], first + half)
+        else:
+            yield from found
+
+    def each() -> Iterator[Answer]:
+        first = 0
+        for window in windows:
+            yield from answer(window, first)
+            first += len(window)
+
+    return each()
+
+
+def checked(rows: list[Given], kind: InputKind, first: int) -> ReadAhead:
+    """Rows with a group and rows without one cannot run together."""
+    inputs = [as_input(value, kind, first + row) for row, (value, _) in enumerate(rows)]
+    groups = [str(group) for _, group in rows if not is_absent(group)]
+    if 0 < len(groups) < len(rows):
+        raise EexitError("Only some rows have a group.")
+    return ReadAhead(first, inputs, groups or None)
+
+
+def is_absent(group: Any) -> bool:
+    return group is None or (isinstance(group, float) and math.isnan(group))
+
+
+def paired(inputs: Iterable[Any], groups: Iterable[str | None] | None) -> Iterator[Given]:
     if groups is None:
         return zip(inputs, repeat(None))
     check_is_collection(groups)
     return in_step(inputs, groups)
 
 
-def in_step(inputs: Iterable[Any], groups: Iterable[str | None]) -> Iterator[tuple[Any, Any]]:
+def in_step(inputs: Iterable[Any], groups: Iterable[str | None]) -> Iterator[Given]:
     ended = object()
     for value, group in zip_longest(inputs, groups, fillvalue=ended):
         if value is ended or group is ended:

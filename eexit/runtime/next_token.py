@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,12 +17,12 @@ from eexit.methods.base import Answer, Rule, select
 from eexit.models.decoders import ExitDecoder
 from eexit.models.next_token import next_token_costs
 from eexit.models.precision import serving
-from eexit.portable.streams import Prediction, ReadAhead, Streaming, read_ahead
+from eexit.portable.streams import OnError, Prediction, ReadAhead, Streaming, answers, read_ahead
 from eexit.run.folder import STATES, Run
 from eexit.run.states import read_states
 from eexit.runtime.decoder_loading import load_exit_decoder
 from eexit.runtime.loading import read_columns, read_description, rule_under
-from eexit.runtime.predictor import watch
+from eexit.runtime.predictor import checked_monitor, watch
 
 TOKENS_AT_ONCE = 4096
 
@@ -56,22 +57,24 @@ class NextTokenPredictor(Streaming):
         max_wait: float | None = None,
         groups: Iterable[str | None] | None = None,
         monitor: DriftMonitor | None = None,
+        on_error: OnError | None = None,
         **policy: Any,
     ) -> Iterator[Prediction]:
         """Yield a prediction for each text, in order. The options are those of `Predictor.stream`."""
-        ahead = read_ahead(inputs, groups, "text", batch_size, window, max_wait)
+        ahead = read_ahead(inputs, groups, batch_size, window, max_wait)
         rule = rule_under(self.run, policy)
-        return (each for rows in ahead for each in self.predict(rows, rule, batch_size, monitor))
+        predict = partial(self.predict, rule=rule, batch_size=batch_size, monitor=checked_monitor(monitor))
+        return answers(ahead, "text", predict, on_error)
 
     def predict(
         self, rows: ReadAhead, rule: Rule, batch_size: int, monitor: DriftMonitor | None
     ) -> list[Prediction]:
         places, found = self.ends_of(rows), dict[int, Prediction]()
-        self.truncated += int((places.start > 0).sum())
         confidences = torch.empty(len(places), 1, dtype=torch.float64) if monitor else None
         with serving(self.model.device):
             for batch in places.batches(batch_size, TOKENS_AT_ONCE):
                 found |= self.run_batch(places, batch, rule, confidences)
+        self.truncated += int((places.start > 0).sum())
         if monitor and confidences is not None:
             watch(monitor, label_free_scores(confidences, next_token_costs(self.model, places.lengths)))
         return [found[row] for row in range(len(places))]

@@ -2,18 +2,19 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from eexit.conformal.exchangeability import LEVEL, DriftMonitor, confidence, label_free_scores
 from eexit.conformal.outputs import Rows
+from eexit.errors import EexitError
 from eexit.inputs import input_key
 from eexit.methods.base import Rule
 from eexit.models import Backbone
 from eexit.models.flops import FlopsModel
-from eexit.portable.streams import Prediction, ReadAhead, Streaming, read_ahead
+from eexit.portable.streams import OnError, Prediction, ReadAhead, Streaming, answers, read_ahead
 from eexit.run.folder import LOGITS, Run
 from eexit.run.logits import read_outputs
 from eexit.runtime.engines import GENERAL, Engine, Window
@@ -61,6 +62,7 @@ class Predictor(Streaming):
         max_wait: float | None = None,
         groups: Iterable[str | None] | None = None,
         monitor: DriftMonitor | None = None,
+        on_error: OnError | None = None,
         **policy: Any,
     ) -> Iterator[Prediction]:
         """Yield a prediction for each input, in order.
@@ -72,11 +74,14 @@ class Predictor(Streaming):
             max_wait: Seconds that a row may wait for its window to fill. A thread then reads the inputs.
             groups: Each row's group, for a run calibrated by group.
             monitor: From `monitor()`. It is shown every row.
+            on_error: Takes a bad row's error in place of its prediction, and the stream goes on. By default
+                the error is raised, after the predictions of the rows before it.
             policy: Changes to when rows stop, such as `budget=2`, where the run's guarantee allows them.
         """
-        windows = read_ahead(inputs, groups, self.model.kind, batch_size, window, max_wait)
+        windows = read_ahead(inputs, groups, batch_size, window, max_wait)
         rule = rule_under(self.run, policy)
-        return (each for rows in windows for each in self.predict(rows, rule, batch_size, monitor))
+        predict = partial(self.predict, rule=rule, batch_size=batch_size, monitor=checked_monitor(monitor))
+        return answers(windows, self.model.kind, predict, on_error)
 
     def predict(
         self, rows: ReadAhead, rule: Rule, batch_size: int, monitor: DriftMonitor | None
@@ -103,6 +108,12 @@ def in_order(window: Window, labels: Sequence[str]) -> list[Prediction]:
             names = [labels[member] for member in members.nonzero()[0]]
             predictions[row] = Prediction(names, labels[label], part.depth)
     return [predictions[row] for row in range(len(predictions))]
+
+
+def checked_monitor(monitor: Any) -> DriftMonitor | None:
+    if monitor and not hasattr(monitor, "update"):
+        raise EexitError(f"monitor must be what `predictor.monitor()` returns; got {monitor!r}.")
+    return monitor or None
 
 
 def watch(monitor: DriftMonitor, scores: torch.Tensor) -> None:

@@ -81,7 +81,9 @@ def test_a_backbone_and_a_path_are_enough(capsys, fit_args, table, tmp_path):
         strict_json(line) for line in command(capsys, "predict", run, table, "--budget", "2")[1].splitlines()
     ]
     texts = [text for text, _ in tiny.sentences(300, seed=2)]
-    assert lines == [vars(prediction) for prediction in eexit.load(run)(texts, budget=2)]
+    assert lines == [
+        {"row": row} | vars(each) for row, each in enumerate(eexit.load(run)(texts, budget=2), 2)
+    ]
 
     assert command(capsys, "fit", "--config", run / "config.yaml", "--out", tmp_path / "rerun")[0] == 0
     assert strict_json((tmp_path / "rerun/certificate.json").read_text()) == certificate
@@ -97,7 +99,7 @@ def test_the_demo_recipe_runs_on_images(capsys, tmp_path):
         image.save(tmp_path / "images" / f"{row}.png")
     lines = map(json.loads, command(capsys, "predict", tmp_path / "run", tmp_path / "images")[1].splitlines())
     for row, (line, prediction) in enumerate(zip(lines, eexit.load(tmp_path / "run")(images), strict=True)):
-        assert line == vars(prediction) | {"source": str(tmp_path / "images" / f"{row}.png")}
+        assert line == vars(prediction) | {"row": row + 1, "source": str(tmp_path / "images" / f"{row}.png")}
 
 
 @pytest.mark.parametrize("family", ["distilbert", "roberta", "gpt2"])

@@ -63,6 +63,7 @@ def test_a_file_of_prompts_gives_json_lines_in_order(run, model, tmp_path, capsy
     options = ["--top_k", "9", "--seed", "3", "--batch_size", "2"]
     assert main(["generate", run, "--from_file", str(tmp_path / "prompts.txt"), *options]) == 0
     lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    assert [line.pop("row") for line in lines] == list(range(1, len(prompts) + 1))
     assert lines == [vars(model.generate(text, top_k=9, seed=3 + row)) for row, text in enumerate(prompts)]
     assert lines[0]["tokens"] != model.generate(prompts[0]).tokens
     assert model.generate("x", temperature=2).tokens != model.generate("x", temperature=2).tokens

@@ -87,4 +87,6 @@ def test_the_command_says_which_engine_it_uses(run, tmp_path, capsys):
     printed = capsys.readouterr()
     assert "eager-bf16, in bfloat16 on cpu" in printed.err
     expected = eexit.load(run.folder, engine="eager-bf16")(TEXTS)
-    assert list(map(json.loads, printed.out.splitlines())) == [vars(each) for each in expected]
+    assert list(map(json.loads, printed.out.splitlines())) == [
+        {"row": row} | vars(each) for row, each in enumerate(expected, 1)
+    ]

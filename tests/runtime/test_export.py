@@ -81,7 +81,9 @@ def test_the_command_predicts_with_no_torch(exports, tmp_path):
     command = [sys.executable, "-c", WITHOUT_TORCH, "predict", exports / "int8", file]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "onnx-int8" in done.stderr and done.returncode == 0, done.stderr
-    expected = [vars(each) for each in eexit.load(exports / "int8")(TEXTS[:9])]
+    expected = [
+        {"row": row} | vars(each) for row, each in enumerate(eexit.load(exports / "int8")(TEXTS[:9]), 2)
+    ]
     assert list(map(json.loads, done.stdout.splitlines())) == expected
     assert not any(b".py" in file.read_bytes() for file in (exports / "int8").glob("*.onnx"))
 
