@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test lint install gpu gpu-checks gpu-bench
+.PHONY: demo test test-lowest test-newest lint install gpu gpu-commands gpu-checks gpu-bench
 
 install: $(VENV)/.installed
 
@@ -21,24 +22,47 @@ lint: install
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/$(PYTEST)
+
+# The two ends of the version ranges, each in a venv of its own. uv fetches a Python that it does not find.
+UV ?= uv
+LOWEST_PYTHON ?= 3.11
+LOWEST_VENV ?= .venv-lowest
+NEWEST_PYTHON ?= 3.14
+NEWEST_VENV ?= .venv-newest
+
+$(LOWEST_VENV)/.installed: pyproject.toml
+	$(UV) venv --clear --python $(LOWEST_PYTHON) $(@D)
+	$(UV) pip install --python $(@D) --resolution lowest-direct --editable ".[dev]"
+	touch $@
+
+$(NEWEST_VENV)/.installed: pyproject.toml
+	$(UV) venv --clear --python $(NEWEST_PYTHON) $(@D)
+	$(UV) pip install --python $(@D) --editable ".[dev]"
+	touch $@
+
+test-lowest: $(LOWEST_VENV)/.installed
+	$(LOWEST_VENV)/bin/$(PYTEST)
+
+test-newest: $(NEWEST_VENV)/.installed
+	$(NEWEST_VENV)/bin/$(PYTEST)
 
 # Give GPU_PYTHON to use an environment that already has torch for your GPU. Nothing is then installed.
 GPU_PYTHON ?= $(BIN)/python
 GPU_INSTALL := $(if $(filter $(BIN)/python,$(GPU_PYTHON)),install)
 GPU_RUN = HF_HUB_OFFLINE=1 PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(GPU_PYTHON)
 GPU_MODELS ?= bert-base vit-large
+GPU_DEVICE ?= auto
+GPU_CHECK = $(GPU_RUN) -m tests.gpu.check --device $(GPU_DEVICE) --models $(GPU_MODELS)
 
-gpu: gpu-checks
-	$(MAKE) gpu-bench
+gpu: $(GPU_INSTALL)
+	$(GPU_CHECK)
+
+gpu-commands: $(GPU_INSTALL)
+	$(GPU_CHECK) --parts commands
 
 gpu-checks: $(GPU_INSTALL)
-	$(GPU_RUN) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'This needs a CUDA GPU.')"
-	$(GPU_RUN) -m pytest tests/gpu --numprocesses auto --maxprocesses 6 --dist loadgroup
+	$(GPU_CHECK) --parts tests
 
 gpu-bench: $(GPU_INSTALL)
-	set -e; for model in $(GPU_MODELS); do \
-		$(GPU_RUN) benchmarks/gpu_time.py $$model; \
-		$(GPU_RUN) -m eexit bench --replay $$model --flops_fraction 0.5 --engine graphs-bf16 \
-			--batch_size '[1,64]' --device cuda; \
-	done
+	$(GPU_CHECK) --parts bench
