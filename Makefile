@@ -28,6 +28,7 @@ test: lint
 UV ?= uv
 LOWEST_PYTHON ?= 3.11
 LOWEST_VENV ?= .venv-lowest
+# torch has wheels for 3.15 too, but onnxruntime has none.
 NEWEST_PYTHON ?= 3.14
 NEWEST_VENV ?= .venv-newest
 

@@ -18,6 +18,7 @@ from eexit.conformal.outputs import Costs
 from eexit.data.roles import load_roles
 from eexit.data.rows import ROLES, Roles
 from eexit.data.settings import DataSettings
+from eexit.devices import announce
 from eexit.errors import EexitError
 from eexit.files import atomic, fingerprint_value, plain, to_json, write_text
 from eexit.jobs.fit import held_out_outputs
@@ -93,6 +94,7 @@ def trained(cell: Cell, data_folder: Path | None, cache: Path, latency: bool) ->
     assert cell.data is not None
     data = cell.data if data_folder is None else within(cell.data, data_folder)
     device = trainers_for(cell, cache).device
+    announce(device)
     roles = load_roles(data)
     model = attached(cell, roles, seed=0)
     plan_stages(model, cell.training or TrainingSettings())
