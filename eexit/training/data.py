@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from eexit.data.rows import LabelledRows
+from eexit.errors import EexitError
 from eexit.inputs import open_image
 from eexit.models import MultiExitModel
 from eexit.models.backbone import Backbone, Batch, as_batch
@@ -29,8 +30,11 @@ class ShareDataset(Dataset):
     def __init__(self, collate: Callable[[Share], tuple[Any, Tensor, float]]) -> None:
         self.collate = collate
 
-    def __getitem__(self, share: Share) -> tuple[Any, Tensor, float]:
-        return self.collate(share)
+    def __getitem__(self, share: Share) -> tuple[Any, Tensor, float] | EexitError:
+        try:
+            return self.collate(share)
+        except EexitError as error:  # Raised in a worker, it would get a traceback in its message.
+            return error
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,11 @@ class ResumableData(LightningDataModule):
 
     def train_batches(self) -> Callable[[Share], tuple[Any, Tensor, float]]:
         raise NotImplementedError
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if isinstance(batch, EexitError):
+            raise batch
+        return batch
 
     def train_lengths(self) -> Tensor:
         raise NotImplementedError

@@ -134,6 +134,12 @@ class Trainers:
         strategy = self.probe.strategy
         if not isinstance(strategy, DDPStrategy):
             return
+        needs_nccl = self.device.type == "cuda" and strategy.process_group_backend in (None, "nccl")
+        if needs_nccl and not torch.distributed.is_nccl_available():
+            raise EexitError(
+                "This torch lacks NCCL, as on Windows. For several GPUs add "
+                "--trainer.strategy DDPStrategy --trainer.strategy.process_group_backend gloo."
+            )
         launcher: Any = strategy.launcher
         if not distributed.has_process_group():
             Trainers.joined = self.layout

@@ -59,10 +59,13 @@ class TransformersBackbone(StoredBackbone):
     def stored_weights(self) -> dict[str, Tensor]:
         """Under the hub's names, which every release of transformers reads; its module names change."""
         with tempfile.TemporaryDirectory() as folder, quiet():
+            self.model.should_save_on_this_rank = lambda *_: True  # In a process group, only rank 0 would.
             try:
                 self.model.save_pretrained(folder, max_shard_size="1000GB")
             except safetensors.SafetensorError as error:
                 raise OSError(f"The weights cannot be written to {folder}: {error}") from error
+            finally:
+                del self.model.should_save_on_this_rank
             return safetensors.torch.load((Path(folder) / "model.safetensors").read_bytes())
 
 
