@@ -1,4 +1,4 @@
-# Overlay: every GPU of two machines. --out and --cache must be on storage that all of them share.
+# Overlay: every GPU of two machines.
 trainer:
   accelerator: gpu
   devices: -1
