@@ -62,8 +62,9 @@ def predict(
     engine: Engine, rule: Rule, labels: Sequence[str], rows: ReadAhead, size: int
 ) -> list[Prediction]:
     """The steps of `Predictor.predict`."""
-    engine.model.count_truncated(rows.inputs)
-    return in_order(run_window(engine, rows, rule, size), labels)
+    tokens = engine.model.tokenised(rows.inputs)
+    engine.model.count_truncated(tokens)
+    return in_order(run_window(engine, rows, rule, size, tokens=tokens), labels)
 
 
 def count_sets(engine: Engine, rule: Rule, rows: ReadAhead, size: int) -> int:

@@ -87,11 +87,12 @@ class ExportedGraphs(Streaming):
 
     def predict(self, rows: ReadAhead, batch_size: int, budget: int) -> list[Prediction]:
         start, predictions = self.start(len(rows.inputs), rows.groups, budget), {}
-        for part in self.stages.run(rows.inputs, batch_size, start, rows.first_row):
+        tokens = self.stages.tokenised(rows.inputs)
+        for part in self.stages.run(tokens, batch_size, start, rows.first_row):
             for row, members, label in zip(part.rows.tolist(), part.sets, part.labels, strict=True):
                 names = [self.labels[member] for member in members.nonzero()[0]]
                 predictions[row] = Prediction(names, self.labels[label], part.depth)
-        self.truncated += self.stages.count_truncated(rows.inputs)
+        self.truncated += self.stages.count_truncated(tokens)
         return [predictions[row] for row in range(len(rows.inputs))]
 
     def logits(self, inputs: Any, batch_size: int = 32) -> Any:

@@ -60,6 +60,10 @@ class Stages:
             else TextPreprocessor(Tokenizer.from_file(str(folder / TOKENIZER)), TextSpec(**manifest["text"]))
         )
 
+    def tokenised(self, inputs: Sequence[Input]) -> Sequence[Any]:
+        """Stand-ins for the inputs, which the other methods take without tokenising again."""
+        return inputs if isinstance(self.preprocessor, ImageSpec) else self.preprocessor.encode(inputs)
+
     def count_truncated(self, inputs: Sequence[Input]) -> int:
         return 0 if isinstance(self.preprocessor, ImageSpec) else self.preprocessor.count_truncated(inputs)
 

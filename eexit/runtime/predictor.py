@@ -86,18 +86,28 @@ class Predictor(Streaming):
     def predict(
         self, rows: ReadAhead, rule: Rule, batch_size: int, monitor: DriftMonitor | None
     ) -> list[Prediction]:
-        window = run_window(self.engine, rows, rule, batch_size, watched=monitor is not None)
-        self.truncated += self.model.count_truncated(rows.inputs)
+        tokens = self.model.tokenised(rows.inputs)
+        window = run_window(self.engine, rows, rule, batch_size, monitor is not None, tokens)
+        self.truncated += self.model.count_truncated(tokens)
         if monitor and window.confidences:
             confidences = torch.tensor([[window.confidences[row]] for row in range(len(rows.inputs))])
-            costs = self.flops.costs(self.model.lengths(rows.inputs))
+            costs = self.flops.costs(self.model.lengths(tokens))
             watch(monitor, label_free_scores(confidences.double(), costs))
         return in_order(window, self.labels)
 
 
-def run_window(engine: Engine, rows: ReadAhead, rule: Rule, batch_size: int, watched: bool = False) -> Window:
+def run_window(
+    engine: Engine,
+    rows: ReadAhead,
+    rule: Rule,
+    batch_size: int,
+    watched: bool = False,
+    tokens: Sequence[Any] | None = None,
+) -> Window:
+    """`tokens` are the rows as `model.tokenised` gives them, if the caller has them."""
+    tokens = engine.model.tokenised(rows.inputs) if tokens is None else tokens
     known = Rows(torch.tensor([input_key(value) for value in rows.inputs]), rows.groups)
-    return engine.run(rows.inputs, known, rule, batch_size, rows.first_row, watched)
+    return engine.run(tokens, known, rule, batch_size, rows.first_row, watched)
 
 
 def in_order(window: Window, labels: Sequence[str]) -> list[Prediction]:

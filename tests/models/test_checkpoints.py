@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+import eexit
 from eexit import EexitError, ModelSettings
 from eexit.models import MultiExitModel, storage
 from eexit.models.adapters import load_backbone
@@ -112,8 +113,8 @@ def test_what_cannot_be_followed_is_refused_by_name(copy_of, file, changes, mess
 def test_a_tokenizer_that_is_python_code_is_refused(copy_of):
     folder = copy_of("bert")
     (folder / "tokenizer.json").unlink()
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "CanineTokenizer"}')
-    with pytest.raises(EexitError, match="CanineTokenizer, which runs only as Python"):
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "ByT5Tokenizer"}')
+    with pytest.raises(EexitError, match="ByT5Tokenizer, which runs only as Python"):
         attach(folder)
 
 
@@ -274,3 +275,14 @@ def test_a_long_text_is_cut_first_and_keeps_its_tokens(kind, side):
     for found, expected in zip(preprocessor.encode(texts), whole.encode_batch(texts), strict=True):
         assert (found.ids, bool(found.overflowing)) == (expected.ids, bool(expected.overflowing))
     assert len(preprocessor.encode([LONG * 100])[0].overflowing) < 50
+
+
+def test_predicting_tokenises_each_row_once(text_run, monkeypatch):
+    predictor = eexit.load(text_run.folder)
+    texts = [text for text, _ in tiny.sentences(9, seed=4)] + [LONG]
+    alone = [predictor([text])[0] for text in texts]
+    seen, needed = [], TextPreprocessor.needed
+    monkeypatch.setattr(TextPreprocessor, "needed", lambda self, row: seen.append(row) or needed(self, row))
+    assert predictor(texts, batch_size=4) == alone
+    assert seen == texts
+    assert predictor.truncated == 2

@@ -25,6 +25,9 @@ class Narrowed(Backbone):
     def prepare(self, inputs: Sequence[Any]) -> Batch:
         return self.inner.prepare(inputs)
 
+    def tokenised(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self.inner.tokenised(inputs)
+
     def lengths(self, inputs: Sequence[Any]) -> list[int]:
         return self.inner.lengths(inputs)
 
