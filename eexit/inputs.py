@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -30,7 +30,6 @@ _ORIENTATION_KEYS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"
 _DAMAGE = (OSError, SyntaxError, ValueError, TypeError, EOFError, struct.error, Image.DecompressionBombError)
 
 
-@runtime_checkable
 class Stored(Protocol):
     """Bytes that are read on demand: a path, or a cell of a data set."""
 
@@ -72,7 +71,7 @@ def check_image(image: EncodedImage, *, decode: bool) -> bool:
     """
     with _opened(image) as opened:
         if opened.mode.startswith(("I", "F")):
-            return _white(opened, image.name) == 2**16 - 1 and 0 < np.asarray(opened).max() < 2**12
+            return _white(opened, image.name) == 2**16 - 1 and 0 < int(np.asarray(opened).max()) < 2**12
         if decode:
             opened.draft(None, (32, 32))  # A JPEG is then decoded at down to an eighth of its size.
             _upright(opened)

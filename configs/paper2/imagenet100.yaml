@@ -1,4 +1,5 @@
 # A data set of arXiv 2604.15764: its train split divided 80/10/10, and its held-out split for test.
+# This copy is reported to be stored at 160 pixels on the shorter side, so its images are enlarged to 224.
 data:
   path: clane9/imagenet-100
   train: train

@@ -1,4 +1,5 @@
 # Separately trained paths of 12 and 24 exits (appendix O of arXiv 2610.20773), at its scale.
+# ILSVRC/imagenet-1k is gated: accept its terms on the hub and log in first. Its cache takes well over 100 GB of disk.
 title: "Selection-safe early exit: separately trained depths"
 latency: true
 settings: {alpha: 0.1, budget: 4, on_empty: all_labels}

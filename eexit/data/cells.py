@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from eexit.data.arrow import StoredImage
 from eexit.data.image_folders import find_image
 from eexit.data.names import unwrap_label
 from eexit.data.tables import Reading, Table
 from eexit.errors import EexitError
-from eexit.inputs import EncodedImage, Input, InputKind, Stored
+from eexit.inputs import EncodedImage, Input, InputKind
 
 SPREADSHEET_ERRORS = frozenset({"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"})
 
@@ -49,6 +50,11 @@ def is_missing(cell: Any) -> bool:
     return cell is None or cell == [] or (isinstance(cell, float) and math.isnan(cell))
 
 
+def single_item(cell: Any) -> Any:
+    """The item of a one-item list. Any other cell is unchanged."""
+    return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+
+
 def _read(
     table: Table, positions: Sequence[int], column: str, convert: Callable[[Table, int, str, Any], Value]
 ) -> list[Value]:
@@ -67,13 +73,13 @@ def _read(
 def _string(table: Table, position: int, column: str, cell: Any, what: str) -> str:
     if is_missing(cell):
         raise _missing(table, position, column, what)
-    if isinstance(cell, list | dict | bytes | Stored):
+    if isinstance(cell, list | dict | bytes | Path | StoredImage):
         raise EexitError(f"{table.place(position)}: {column!r} must hold one {what}, not {cell!r:.60}.")
     return str(cell)
 
 
 def _label(table: Table, position: int, column: str, cell: Any) -> str:
-    label = _string(table, position, column, cell[0] if _is_single(cell) else cell, "label")
+    label = _string(table, position, column, single_item(cell), "label")
     if (names := table.class_names.get(column)) is None:
         if label in SPREADSHEET_ERRORS:
             raise _missing(table, position, column, f"label, only the error {label},")
@@ -84,10 +90,6 @@ def _label(table: Table, position: int, column: str, cell: Any) -> str:
             f"{len(names) - 1}."
         )
     return names[int(label)]
-
-
-def _is_single(cell: Any) -> bool:
-    return isinstance(cell, list) and len(cell) == 1
 
 
 def _missing(table: Table, position: int, column: str, what: str) -> EexitError:
@@ -117,7 +119,7 @@ def _text(table: Table, position: int, column: str, cell: Any, reading: Reading)
 def _image(table: Table, position: int, column: str, cell: Any, reading: Reading) -> EncodedImage:
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
-    if is_missing(cell) or not isinstance(cell, str | int | bytes | Stored):
+    if is_missing(cell) or not isinstance(cell, str | int | bytes | Path | StoredImage):
         raise _missing(table, position, column, "image")
     name = table.place(position)
     if isinstance(cell, str | int):

@@ -92,7 +92,7 @@ def draw(split: Split, rows: np.ndarray, choice: ColumnChoice, reading: Reading)
             if columns.group:
                 groups += map(str.strip, read_strings_at(table, positions, columns.group, "group"))
     except BadRows:
-        name_bad_rows(split, within_split, reading, decode=split.size <= DECODED_IMAGES)
+        name_bad_rows(split, within_split, reading)
         raise
     order = rows.argsort().argsort().tolist()
     notices = (
@@ -107,7 +107,7 @@ def draw(split: Split, rows: np.ndarray, choice: ColumnChoice, reading: Reading)
         _in_order(groups, order) if first.group else None,
         first.label_ids,
         tuple(dict.fromkeys(notices)),
-        name_bad_rows=partial(name_bad_rows, split, within_split, reading, decode=True),
+        name_bad_rows=partial(name_bad_rows, split, within_split, reading),
     )
 
 

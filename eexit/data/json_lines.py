@@ -3,12 +3,13 @@
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from eexit.data.lines import Line, format_suffix, scan_lines
+from eexit.data.lines import Line, format_suffix, read_lines, scan_lines
 from eexit.data.names import is_usual
 from eexit.data.tables import Reading, Record, Table, check_file_size, chunked, fold, listed
 from eexit.errors import EexitError
@@ -71,8 +72,11 @@ def _opens_document(line: str) -> bool:
 
 
 def _line_limits(path: Path, reading: Reading) -> Reading:
-    """A .json file may be one line, so its lines are held to the limit on a whole file."""
+    """A .json file may be one long line, which is then held to the limit on a whole file."""
     if format_suffix(path) != ".json":
+        return reading
+    with suppress(EexitError):
+        next((line for line in read_lines(path, reading) if line.strip()), None)
         return reading
     check_file_size(path, reading)
     return replace(reading, limits=replace(reading.limits, max_row_length=reading.limits.max_unpacked_bytes))

@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from eexit.data.cells import BadRows, is_missing, read_inputs_at, read_labels_at, read_strings_at
+from eexit.data.cells import BadRows, is_missing, read_inputs_at, read_labels_at, read_strings_at, single_item
 from eexit.data.columns import ColumnChoice, find_column
 from eexit.data.image_folders import check_class_folders, table_of_images, with_image_column
 from eexit.data.labels import joined_labels, label_key, unlabelled_marks
@@ -17,15 +18,27 @@ from eexit.data.tables import CHUNK_ROWS, Reading, Table, fold, listed
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, check_image
 
+
+class Verdict(NamedTuple):
+    """A column in which a labelling tool records whether an annotation stands."""
+
+    column: str
+    void: set[str]
+    others: set[str]
+    beside: str | None = None
+    """Another of the tool's columns, where the name alone is too common to tell."""
+
+
 DECODED_IMAGES = 10_000
 """A role with more images than this has their headers checked, and not their pixels."""
 NAMED_ROWS = 5
-VERDICTS = {
-    "answer": ({"reject", "ignore"}, {"accept"}),
-    "was_cancelled": ({"true"}, {"false"}),
-    "status": ({"discarded"}, {"default", "edited", "validated", "pending", "submitted", "completed"}),
-}
-"""Columns in which labelling tools record a verdict: the values that void a label, and all the others."""
+VERDICTS = (
+    Verdict("answer", {"reject", "ignore"}, {"accept"}),  # Prodigy
+    Verdict("was_cancelled", {"true"}, {"false"}, beside="lead_time"),  # Label Studio
+    Verdict(
+        "status", {"discarded"}, {"default", "edited", "validated"}, beside="annotation_agent"
+    ),  # Argilla
+)
 
 Problems = list[dict[int, str]]
 """For each table, the message of each bad row by its position."""
@@ -42,9 +55,12 @@ class LabelledSources(Sources):
 
     def _hub(self, path: str) -> dict[str, Split]:
         return {
-            name: replace(split, read=partial(self._screened, split.tables, split.origin))
+            name: replace(split, read=partial(self._of_split, split))
             for name, split in super()._hub(path).items()
         }
+
+    def _of_split(self, split: Split) -> list[Table]:
+        return self._screened(split.tables, split.origin)
 
     def _files(self, path: Path) -> dict[str, list[Path]]:
         files = super()._files(path)
@@ -86,7 +102,10 @@ class LabelledSources(Sources):
         problems: Problems = [{} for _ in tables]
         if self.settings.literal_labels or tables[0].paths or column in tables[0].class_names:
             return problems, []
-        cells = [table.cells(choice.labelled(table).label, range(len(table))) for table in tables]
+        cells = [
+            list(map(single_item, table.cells(choice.labelled(table).label, range(len(table)))))
+            for table in tables
+        ]
         spelled = {str(cell) for own in cells for cell in own if isinstance(cell, str | int | float)}
         keys = {label: label_key(label) for label in spelled}
         labels = set(keys.values()) - {""}
@@ -143,9 +162,13 @@ def _skipped_tasks(table: Table, choice: ColumnChoice) -> dict[int, str]:
 
 def check_accepted(table: Table, positions: Sequence[int], columns: Columns) -> None:
     """Refuse the rows whose annotation was rejected, ignored or discarded."""
-    for name, (void, others) in VERDICTS.items():
+    for name, void, others, beside in VERDICTS:
         column = find_column(table, name)
-        if column is None or column in (columns.label, *columns.inputs):
+        if (
+            column is None
+            or column in (columns.label, *columns.inputs)
+            or (beside and beside not in table.kinds)
+        ):
             continue
         verdicts = [
             "" if is_missing(cell) else fold(str(cell)) for cell in table.cells(column, range(len(table)))
@@ -197,8 +220,9 @@ def bad_rows(table: Table, choice: ColumnChoice, reading: Reading, decode: bool)
     return find_problems(table, [*checks, check_inputs]) | images
 
 
-def name_bad_rows(split: Split, choice: ColumnChoice, reading: Reading, decode: bool) -> None:
+def name_bad_rows(split: Split, choice: ColumnChoice, reading: Reading) -> None:
     """After one drawn row has failed, refuse the split by its first bad rows and their number."""
+    decode = split.size <= DECODED_IMAGES
     problems: Problems = []
     with suppress(EexitError):  # The first failure then stands.
         problems = [bad_rows(table, choice, reading, decode) for table in split.tables]
@@ -210,9 +234,9 @@ def settle(tables: list[Table], problems: Problems, origin: str, skip: bool) -> 
     if not any(problems):
         return tables
     count, total = sum(map(len, problems)), sum(map(len, tables))
-    if skip and count < total:
-        return leave_out(tables, problems, origin, "are unlabelled or unreadable")
     first = next(found[min(found)] for found in problems if found)
+    if skip and count < total:
+        return leave_out(tables, problems, origin, "are unlabelled or unreadable", f" The first: {first}")
     fix = "" if count == total else " To leave such rows out, set --data.on_error skip."
     raise EexitError(
         f"{first} In all, {count:,} of the {total:,} rows of {origin} cannot be used: "
@@ -220,13 +244,16 @@ def settle(tables: list[Table], problems: Problems, origin: str, skip: bool) -> 
     )
 
 
-def leave_out(tables: list[Table], problems: Problems, origin: str, reason: str) -> list[Table]:
+def leave_out(
+    tables: list[Table], problems: Problems, origin: str, reason: str, cause: str = ""
+) -> list[Table]:
     """The tables without these rows, with a notice that counts them."""
     if not any(problems):
         return tables
     notice = (
         f"{origin}: {sum(map(len, problems)):,} of {sum(map(len, tables)):,} rows {reason}, and are left "
         f"out: {_first_rows(tables, problems, origin)}. The results hold for rows like those that remain."
+        f"{cause}"
     )
     kept = (table.without(found) for table, found in zip(tables, problems, strict=True))
     return [replace(table, notices=(*table.notices, notice)) for table in kept if len(table)]

@@ -51,10 +51,10 @@ def with_rows(extra, rows=ROWS):
         ({"text": "", "label": "cat"}, "has no text"),
         ({"text": "x", "label": "cat", "answer": "reject"}, "'reject'"),
         ({"text": "x", "label": "cat", "answer": "ignore"}, "'ignore'"),
-        ({"text": "x", "label": "cat", "was_cancelled": True}, "not accepted"),
+        ({"text": "x", "label": "cat", "was_cancelled": True, "lead_time": 2}, "not accepted"),
         *(
             ({"text": "x", "label": label}, "not one label")
-            for label in ("cat;dog", "cat|fox", "cat, dog", "dog#owl", "['cat', 'dog']", "[]")
+            for label in ("cat;dog", "cat|fox", "cat, dog", "dog#owl", ["cat;dog"], "['cat', 'dog']", "[]")
         ),
         ('{"text": "x", "lab', "not valid JSON"),
         ("7", "not an object"),
@@ -135,8 +135,11 @@ def test_tasks_skipped_in_label_studio_are_left_out():
     assert any("3 of 63 rows were skipped" in notice for notice in roles.notices)
 
 
-def test_a_column_of_free_answers_is_no_verdict():
-    rows = [row | {"answer": ("reject", "Paris")[at % 2]} for at, row in enumerate(ROWS)]
+@pytest.mark.parametrize(
+    ("column", "values"), [("answer", ("reject", "Paris")), ("was_cancelled", (True, False))]
+)
+def test_a_column_of_the_same_name_is_no_verdict(column, values):
+    rows = [row | {column: values[at % 2]} for at, row in enumerate(ROWS)]
     assert content(load(write("a.csv", rows))) == content(load(write("clean.csv", ROWS)))
 
 

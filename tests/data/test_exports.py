@@ -97,8 +97,10 @@ def test_gzipped_splits_are_found_and_archives_beside_plain_files_are_not():
     assert len(expected[1][1][0]) == 9
 
 
-def test_a_hub_revision_is_passed_on(monkeypatch):
-    loader = mock.Mock(return_value={"train": datasets.Dataset.from_list(ROWS)})
+def test_a_hub_revision_is_passed_on_and_an_empty_split_is_harmless(monkeypatch):
+    loader = mock.Mock(
+        return_value={"train": datasets.Dataset.from_list(ROWS), "spare": datasets.Dataset.from_list([])}
+    )
     monkeypatch.setattr(datasets, "load_dataset", loader)
     assert content("owner/set", revision="v2")[0] == ("cat", "dog", "owl")
     loader.assert_called_once_with("owner/set", None, revision="v2")
