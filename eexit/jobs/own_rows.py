@@ -25,7 +25,8 @@ class OwnRows:
         given = asdict(moved.absolute()) if moved else defaults
         changes = {name: value for name, value in given.items() if value != defaults[name]}
         try:
-            self.settings = replace(DataSettings(**config["data"]), **changes)
+            # A run that does not record literal_labels took every label as a class.
+            self.settings = replace(DataSettings(**{"literal_labels": True} | config["data"]), **changes)
         except (KeyError, TypeError) as error:
             raise EexitError(f"{run.folder / CONFIG} does not say where the run's data is.") from error
         try:

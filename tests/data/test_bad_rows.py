@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ from eexit import DataSettings, EexitError
 from eexit.cli.fit import FitCLI
 from eexit.data.documents import load_documents
 from eexit.data.roles import load_held_out, load_roles
+from eexit.jobs.own_rows import OwnRows
 
 ROWS = [{"text": f"text {row}", "label": ("cat", "dog", "owl")[row % 3]} for row in range(60)]
 
@@ -126,6 +128,15 @@ def test_joined_labels_are_classes_on_request_and_for_the_run_that_has_them(tabl
     assert roles.label_names == ("a", "a;b", "b")
     rows, _ = load_held_out(DataSettings(path), roles.label_names, roles.columns, "test")
     assert rows.labels.bincount().tolist() == [34, 33, 33]
+
+
+def test_a_run_from_before_the_option_reads_its_joined_labels_again(table):
+    data = {"path": table("a.csv", labels=["a", "b", "a;b"])}
+    run = SimpleNamespace(folder=Path("run"), config={"model": {}, "data": data})
+    assert OwnRows(run, {}).settings.literal_labels
+    data["literal_labels"] = False
+    with pytest.raises(EexitError, match="not one label"):
+        OwnRows(run, {})
 
 
 def test_tasks_skipped_in_label_studio_are_left_out():
