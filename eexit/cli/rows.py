@@ -54,7 +54,9 @@ class Answering:
         self.has_sources = columns.kind == "image"
         self.waiting: deque[tuple[int, str]] = deque()
         """Each unanswered row's number and name. With --max_wait another thread adds to it."""
-        self.last = self.printed = self.failed = 0
+        self.last = 0
+        self.printed = 0
+        self.failed = 0
         self.advice = ""
 
     def rows(self) -> Iterator[InputRow]:

@@ -90,7 +90,8 @@ def _likely_separator(lines: Sequence[str]) -> str:
 
 def _quotes_are_text(lines: Iterable[Line], header: Header) -> bool:
     """Whether a TSV is unquoted, like GLUE's: a quote is left unpaired, and no cell runs over lines."""
-    unpaired = just_opened = False
+    unpaired = False
+    just_opened = False
     with suppress(EexitError):  # It is raised again, in its place among the rows.
         for line in islice(lines, header.number, None):
             if not line.text.strip():

@@ -42,7 +42,9 @@ def tables_below(
 
 def _filled(path: Path, rows: Iterable[Parsed], notices: list[str]) -> Iterator[Parsed]:
     """Leave out the empty rows, and count them in a notice. Blank lines that end the file are no rows."""
-    first = empty = counted = 0
+    first = 0
+    empty = 0
+    counted = 0
     for number, cells in rows:
         if isinstance(cells, EexitError) or width(cells):
             yield number, cells

@@ -15,6 +15,8 @@ Row = tuple[int, Sequence[str]]
 HEADER_SEARCH_ROWS = 50
 MOST_TITLES = 3
 """More rows than this, all as wide as the one below them, are taken for data."""
+_REMARK = re.compile(r"# \S|sep=.?$")
+"""A comment, or the line by which a file tells Excel its separator."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _as_header(above: Sequence[Row], row: Row, below: Sequence[Row], reading: Re
     if not known:
         return None
     clear = is_clear(cells, reading)
-    as_wide = sum(width(other) >= len(cells) for _, other in above)
+    as_wide = any(width(other) >= len(cells) and not _REMARK.match(other[0]) for _, other in above)
     if as_wide and (any(map(is_number, cells)) or not (clear or _set_apart(above, number, below, expected))):
         return None
     fitting = [other for _, other in below if len(other) >= len(cells)]

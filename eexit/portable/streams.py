@@ -102,10 +102,10 @@ def answers(
 
     def answer(rows: list[Given], first: int) -> Iterator[Answer]:
         """Halve rows that fail together, until the bad one is alone."""
+        found = None
         try:
             found = predict(checked(rows, kind, first))
         except EexitError as error:
-            found = None
             if len(rows) == 1:
                 if on_error is None:
                     raise

@@ -47,6 +47,7 @@ def scan(name, content=None, **options):
         ("Review\nid,text,notes\n1,a,\n2,b,\n", {3: "a", 4: "b"}),
         ("Topic,Billing\ntext,label\na,x\n", {3: "a"}),
         ("Exported by,Ann\nid,text\n1,a\n", {3: "a"}),
+        ("sep=,\n# From the help desk\ntext\na\n", {4: "a"}),
         ("March tickets\n\ntext\na\nb\n", {4: "a", 5: "b"}),
     ],
 )
