@@ -58,10 +58,7 @@ def main(argv: list[str] | None = None) -> int:
     except (EexitError, OSError) as error:
         print(printable(f"eexit {command}: error: {error}"), file=sys.stderr)
         return 2
-    except (KeyboardInterrupt, SystemExit) as error:
-        # Lightning answers Ctrl-C with an exit of its own.
-        if isinstance(error, SystemExit) and not isinstance(error.__context__, KeyboardInterrupt):
-            raise
+    except KeyboardInterrupt:
         resume = " Repeat the command to resume." if command in ("fit", "study") else ""
         print(f"eexit {command}: interrupted.{resume}", file=sys.stderr)
         return 130

@@ -192,15 +192,9 @@ def test_a_name_cannot_command_the_terminal(command):
     assert "\x1b" not in err and err.count(r"\x1b[2J.csv") == 2
 
 
-@pytest.mark.parametrize("through_lightning", [False, True])
-def test_ctrl_c_says_how_to_resume(through_lightning, command, monkeypatch):
+def test_ctrl_c_says_how_to_resume(command, monkeypatch):
     def interrupted(args):
-        try:
-            raise KeyboardInterrupt
-        except KeyboardInterrupt:
-            if through_lightning:
-                sys.exit(1)
-            raise
+        raise KeyboardInterrupt
 
     monkeypatch.setattr(fit, "main", interrupted)
     code, _, err = command("fit")
