@@ -29,11 +29,17 @@ GENERATION = (
     "calibration_prompts: 24, short_list: 50, draft_exit: 2, draft_length: 2, disagreement: 0.5}}"
 )
 DECODER = f"{ROLES} {QUIET} --model.backbone {{llama}} --model.exits [2,4] --model.max_length 32"
+IMAGES = (
+    "--data.train_rows 40 --data.design_rows 20 --data.calibration_rows 20 --data.test_rows 10 --plain true "
+    "--model.exits [2,4] --model.pooling attention --training.regime two_stage"
+)
 TIMING = "--rows 2 --repeats 2 --batch_size 2"
 
 COMMANDS = {
     "fitted": f"fit {CLASSIFIER} --out {{out}}",
     "joint": f"fit {CLASSIFIER} --training.regime joint --plain true --cpu_threshold false --out {{out}}",
+    "images": f"fit --data.path sklearn:digits {IMAGES} {QUIET} --model.backbone {{vit}} --out {{out}}",
+    "evaluate images": "evaluate {images}",
     "predict": "predict {fitted} {test}",
     "evaluate": "evaluate {fitted} --json",
     "recalibrated": "certify {fitted} --data.path {calibration} --cpu_threshold false --out {out}",
@@ -117,6 +123,7 @@ def machine(checkpoint, tmp_path_factory):
         "exported": Path(__file__).parents[1] / "fixtures/format_1/export_float32",
         "study": folder / "study.yaml",
     }
+    files["vit"] = checkpoint("vit")
     trained = {
         "data": roles,
         "model": {"backbone": files["bert"], "exits": [2, 4]},
