@@ -50,14 +50,14 @@ def certify(given: dict[str, Any], device: str, batch_size: int) -> Run:
     options = {field.name: given[field.name] for field in fields(MethodSettings) if field.name in given}
     run, logits, out = given.get("run"), given.get("logits"), given.get("out")
     data = DataSettings(**given.get("data", {}))
-    has_data = asdict(data) != asdict(DataSettings())
+    has_data = asdict(data) != asdict(DataSettings(repeats=data.repeats))
     of_model = {name: given[name] for name in ("engines", "examples", "generation") if name in given}
     if not out or bool(run) == bool(logits) or (logits and (has_data or of_model)):
         raise EexitError(f"Give one of these: {USAGE}.")
     if logits:
         from eexit.jobs.certify_logits import certify_logits
 
-        return certify_logits(logits, out, **options)
+        return certify_logits(logits, out, repeats=data.repeats, **options)
     if not has_data and not options and list(of_model) == ["engines"]:
         from eexit.jobs.add_engines import add_engines
 

@@ -7,7 +7,8 @@ from eexit.data.settings import DataSettings
 from eexit.dispatch import evaluate
 from eexit.files import to_json
 from eexit.report.language import measured_text
-from eexit.report.summary import as_text, measured_sections
+from eexit.report.summary import as_text, measured_sections, scope_section
+from eexit.run.certificate import Scope
 
 
 def main(args: list[str]) -> None:
@@ -27,3 +28,4 @@ def main(args: list[str]) -> None:
         sys.stdout.write(to_json(metrics))
     else:
         print(measured_text(metrics) if "by_position" in metrics else as_text(measured_sections(metrics)))
+        print(as_text([scope_section(Scope(**metrics["certificate"]))]))

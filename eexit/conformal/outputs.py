@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 from typing import Protocol, Self
 
 import torch
@@ -11,6 +11,14 @@ from torch import Tensor
 from eexit.errors import EexitError
 
 CHUNK_ELEMENTS = 2**20
+
+MAIN, SECOND, LEAKED, BY_ROW = 1, 2, 4, 8
+"""The bits of a held-out row's mark, which says in which samples of its role the row is.
+
+Repeated inputs may be real traffic or copies, and each reading needs its own sample: MAIN and SECOND. A
+LEAKED row of the second has an input that fitted the model, and counts as a miss. BY_ROW is for data in
+clusters: it marks a sample of all their rows, where MAIN has one row of each.
+"""
 
 
 @dataclass(frozen=True)
@@ -80,11 +88,41 @@ class StoredLogits(Protocol):
 
 
 @dataclass(frozen=True)
+class SelectedLogits:
+    """Some rows of other logits, which stay where they are."""
+
+    source: Tensor | StoredLogits
+    kept: Tensor
+    """[the source's rows] bool."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (int(self.kept.sum()), *self.source.shape[1:])
+
+    def split(self, rows: int, /) -> Iterator[Tensor]:
+        waiting: list[Tensor] = []
+        for part, kept in zip(self.source.split(rows), self.kept.split(rows), strict=True):
+            joined = torch.cat([*waiting, part[kept]])
+            if len(joined) >= rows:
+                yield joined[:rows]
+                joined = joined[rows:]
+            waiting = [joined] if len(joined) else []
+        yield from waiting
+
+
+@dataclass(frozen=True)
 class Chunk:
     logits: Tensor  # [rows, exits, labels]
     labels: Tensor  # [rows]
     rows: Rows
     costs: Costs
+    leaked: Tensor | None = None  # [rows] bool
+
+    def worst_if_leaked(self, losses: Tensor, worst: float) -> Tensor:
+        """Losses [rows, thresholds], with a leaked row's at their worst at every threshold but the safest."""
+        if self.leaked is not None:
+            losses[self.leaked, 1:] = worst
+        return losses
 
 
 @dataclass(frozen=True)
@@ -99,6 +137,10 @@ class ExitOutputs:
     costs: Costs
     label_names: Sequence[str] | None = None
     """For messages and for figures by label; by default the labels are numbered from 0."""
+    marks: Tensor | None = None
+    """[rows] uint8: the samples that each row is in. Without marks, all rows form the main one."""
+    leaked: Tensor | None = None
+    """[rows] bool. Iterating rules out these rows' true labels, so that every method misses them."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -120,7 +162,41 @@ class ExitOutputs:
         for number, logits in enumerate(self.logits.split(size)):
             rows = slice(number * size, (number + 1) * size)
             check_logits(logits, self.name, rows.start)
-            yield Chunk(logits, self.labels[rows], self.rows[rows], self.costs[rows])
+            labels = self.labels[rows]
+            leaked = None if self.leaked is None else self.leaked[rows]
+            if leaked is not None:
+                ruled_out = leaked[:, None] & (labels[:, None] == torch.arange(self.n_labels))
+                logits = logits.masked_fill(ruled_out[:, None], -torch.inf)
+            yield Chunk(logits, labels, self.rows[rows], self.costs[rows], leaked)
+
+    def marked(self, bit: int) -> Tensor:
+        """[rows] bool: the rows whose mark has this bit."""
+        return torch.full((len(self),), bit == MAIN) if self.marks is None else (self.marks & bit) > 0
+
+    def select(self, kept: Tensor) -> Self:
+        """The rows where `kept` [rows] is true, without marks. No logits are copied."""
+        if kept.all():
+            return replace(self, marks=None)
+        groups = self.rows.groups and list(compress(self.rows.groups, kept.tolist()))
+        return replace(
+            self,
+            logits=SelectedLogits(self.logits, kept),
+            labels=self.labels[kept],
+            rows=Rows(self.rows.keys[kept], groups),
+            costs=self.costs[kept],
+            marks=None,
+        )
+
+    @property
+    def main(self) -> Self:
+        """The sample that the role's figures are about."""
+        return self if self.marks is None else self.select(self.marked(MAIN))
+
+    @property
+    def second(self) -> Self | None:
+        """The sample for the other reading of repeated inputs, if the role has one."""
+        kept = self.marked(SECOND)
+        return replace(self.select(kept), leaked=self.marked(LEAKED)[kept]) if kept.any() else None
 
     def gather(self, per_row: Callable[[Chunk], Tensor]) -> Tensor:
         """Join a small result [rows, ...] over the chunks.

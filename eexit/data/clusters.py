@@ -1,5 +1,7 @@
 """Rows that come in clusters, such as a patient's visits. The cluster is then the unit of every draw."""
 
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,12 +32,21 @@ class Units:
         )
 
 
-def units_of(split: Split, choice: ColumnChoice, seed: int, taken: np.ndarray) -> Units:
-    """Clusters in `taken` belong to another role, and are left out."""
+def cluster_key(name: str, known: Collection[int] = ()) -> int:
+    """A hash that is the same for 17 and 17.0. Runs of format 1 hashed 17.0 as it stood: see `known`."""
+    plain = re.sub(r"^\+?(-?\d+)(\.0+)?$", r"\1", fold(name))
+    as_float = input_key(f"{plain}.0") if known else None
+    return as_float if as_float is not None and as_float in known else input_key(plain)
+
+
+def units_of(
+    split: Split, choice: ColumnChoice, seed: int, taken: np.ndarray, known: Collection[int] = ()
+) -> Units:
+    """Clusters in `taken` belong to another role, and are left out. `known` are those that a run stores."""
     order = shuffled(split, seed)
     if choice.cluster_of(split.tables[0]) is None:
         return Units(order)
-    clusters = np.array([input_key(fold(name)) for name in cluster_names(split, choice)], dtype=np.int64)
+    clusters = np.array([cluster_key(name, known) for name in cluster_names(split, choice)], dtype=np.int64)
     names, first = np.unique(clusters[order], return_index=True)
     free = ~np.isin(names, taken)
     # A second shuffle, since large clusters come early in the order of first rows.

@@ -134,6 +134,30 @@ def divide(
     }
 
 
+def divide_fresh(
+    split: Split, units: Units, roles: Sequence[str], settings: DataSettings
+) -> dict[str, np.ndarray]:
+    """Rows for a finished run's calibration or test role: all of them, or for both roles half each."""
+    available = len(units.rows)
+    asked = {role: settings.rows(role, available) for role in roles}
+    for role, size in asked.items():
+        if size and size > available:
+            raise EexitError(f"{split.origin} has {available:,} rows. Lower --data.{role}_rows {size}.")
+    if len(roles) == 1:
+        n_calibration = n_test = asked[roles[0]] or available
+    else:
+        n_calibration = asked["calibration"] or available - (asked["test"] or available // 2)
+        n_test = min(asked["test"] or available, available - n_calibration)
+    if min(n_calibration, n_test) < 1:
+        raise EexitError(
+            f"{split.origin} has {available:,} rows, too few for calibration and test. Add rows, or lower "
+            "--data.calibration_rows or --data.test_rows."
+        )
+    # From opposite ends, so that samples that two commands draw from one file overlap as little as they can.
+    dealt = {"calibration": units.rows[-n_calibration:], "test": units.rows[:n_test]}
+    return {role: dealt[role] for role in roles}
+
+
 def _sizes(
     rows: int, roles: Sequence[str], settings: DataSettings, most: Mapping[str, int], whole: bool
 ) -> dict[str, int]:

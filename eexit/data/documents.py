@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from eexit.data.clusters import Units
+from eexit.data.clusters import Units, cluster_key
 from eexit.data.division import assign_splits, divide, own_splits
 from eexit.data.document_sources import CLUSTER, TEXT, DocumentSources
 from eexit.data.drawn import shuffled
@@ -60,9 +60,15 @@ class Pool:
         table = split.tables[0]
         self.origin, self.texts = split.origin, table.cells(TEXT, range(len(table)))
         self.keys = np.array([input_key(text) for text in self.texts], dtype=np.int64)
+        known = set(taken.tolist())
         names = zip(table.cells(CLUSTER, range(len(table))), self.keys, strict=True)
-        self.clusters = np.array([key if name is None else input_key(name) for name, key in names], np.int64)
+        self.clusters = np.array(
+            [key if name is None else cluster_key(name, known) for name, key in names], np.int64
+        )
         self.free = ~np.isin(self.keys, taken.numpy()) & ~np.isin(self.clusters, taken.numpy())
+        plain = plain_keys(self.texts).numpy()
+        self.free &= ~np.isin(plain, taken.numpy())
+        self.free &= np.isin(np.arange(len(plain)), np.unique(plain, return_index=True)[1])
         order = shuffled(split, seed)
         order = order[self.free[order]]
         first = order[np.unique(self.clusters[order], return_index=True)[1]]
@@ -71,8 +77,8 @@ class Pool:
         self.notices = list(table.notices)
         if left_out := int((~self.free).sum()):
             self.notices.append(
-                f"{split.origin}: {left_out:,} documents are left out, since another role has them or their "
-                "cluster."
+                f"{split.origin}: {left_out:,} documents are left out, since they repeat one, or another "
+                "role has them or their cluster."
             )
 
     def take(self, rows: np.ndarray) -> Documents:
@@ -83,7 +89,13 @@ class Pool:
 
 def hashes_of(*roles: Documents) -> Tensor:
     """What a later role must not share with these: their texts and their clusters."""
-    return torch.cat([NO_HASHES, *(part for role in roles for part in (role.keys, role.clusters))]).unique()
+    parts = (part for role in roles for part in (role.keys, plain_keys(role.texts), role.clusters))
+    return torch.cat([NO_HASHES, *parts]).unique()
+
+
+def plain_keys(texts: Sequence[str]) -> Tensor:
+    """Hashes that are the same for texts that differ only in their spacing."""
+    return torch.tensor([input_key(" ".join(text.split())) for text in texts], dtype=torch.int64)
 
 
 def lines_of(text: str) -> list[str]:
@@ -106,9 +118,18 @@ def mostly_seen(texts: Sequence[str], hashes: Tensor) -> Tensor:
     return torch.tensor(keys, dtype=torch.int64)
 
 
+def open_documents(settings: DataSettings, columns: Columns | None = None) -> DocumentSources:
+    if settings.repeats == "traffic":
+        raise EexitError(
+            "A language model's certificate is about new documents, and counts a repeated one once. Leave "
+            "out --data.repeats traffic."
+        )
+    return DocumentSources(settings, columns)
+
+
 def load_documents(settings: DataSettings) -> DocumentRoles:
     """Four roles that share no document and no cluster. They depend only on the settings and the data."""
-    sources = DocumentSources(settings)
+    sources = open_documents(settings)
     splits, notices = assign_splits(sources, lambda split: True)
     drawn = dict[str, Documents]()
     for split in dict.fromkeys(splits[role] for role in ROLES):
@@ -136,7 +157,7 @@ def load_held_out_documents(
     settings: DataSettings, columns: Columns, role: str, taken: Tensor = NO_HASHES
 ) -> tuple[Documents, list[str]]:
     """Documents on which to evaluate (`role="test"`) or recalibrate (`"calibration"`) a run, and notices."""
-    sources = DocumentSources(settings, columns)
+    sources = open_documents(settings, columns)
     split = held_out_split(sources, role, lambda split: True)
     texts = split.tables[0].cells(TEXT, range(len(split.tables[0])))
     pool = Pool(split, settings.seed, torch.cat([taken, mostly_seen(texts, taken)]))
@@ -144,6 +165,13 @@ def load_held_out_documents(
     if not len(rows):
         raise EexitError(f"All the documents of {split.origin} already have another role. Give fresh ones.")
     size = settings.rows(role, len(rows)) or len(rows)
+    if (
+        role == "calibration"
+        and settings.test
+        and not settings.calibration_rows
+        and sources.named("test") == split
+    ):
+        size = max(1, size - (settings.rows("test", size) or size // 2))
     if size > len(rows):
         raise EexitError(
             f"{split.origin} has {len(rows):,} fresh documents. Lower --data.{role}_rows {size}."

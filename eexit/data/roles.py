@@ -1,9 +1,8 @@
 """The four roles of a new run, and held-out rows for a finished one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import combinations
 
 import numpy as np
 import torch
@@ -11,10 +10,11 @@ import torch
 from eexit.conformal.scores import UNSEEN
 from eexit.data.clusters import Units, units_of
 from eexit.data.columns import ColumnChoice
-from eexit.data.division import HELD_OUT, assign_splits, divide, own_splits, train_split
+from eexit.data.division import HELD_OUT, assign_splits, divide, divide_fresh, own_splits, train_split
 from eexit.data.drawn import Drawn, check_labelled, draw, is_labelled
 from eexit.data.labels import build_label_list
 from eexit.data.names import is_index
+from eexit.data.near_copies import cluster_like
 from eexit.data.rows import ROLES, Columns, LabelledRows, Roles
 from eexit.data.screening import LabelledSources
 from eexit.data.settings import DataSettings
@@ -22,6 +22,7 @@ from eexit.data.sources import Sources, Split
 from eexit.data.tables import Table, listed
 from eexit.errors import EexitError
 
+BY_ROW, MOST_BY_ROW = "test by row", 3_000
 NO_CLUSTERS = np.empty(0, dtype=np.int64)
 
 
@@ -41,32 +42,48 @@ def load_roles(settings: DataSettings) -> Roles:
     for role in ROLES:
         rows[role], more = drawn[role].finish(names, role)
         notices += more
-    notices += [*_unread(first, columns, settings), *_scarce(rows["train"], names), *_duplicates(rows)]
-    return Roles(rows, names, columns, tuple(dict.fromkeys(notices)))
+    notices += [*_unread(first, columns, settings), *_scarce(rows["train"], names)]
+    by_row = drawn[BY_ROW].finish(names, "test")[0] if BY_ROW in drawn else None
+    return Roles(rows, names, columns, tuple(dict.fromkeys(notices)), by_row)
 
 
 def load_held_out(
     settings: DataSettings, label_names: Sequence[str], columns: Columns, role: str
 ) -> tuple[LabelledRows, tuple[str, ...]]:
     """Rows on which to evaluate (`role="test"`) or recalibrate (`"calibration"`) a run, and notices."""
+    roles = load_fresh(settings, label_names, columns, [role])
+    return roles.rows[role], roles.notices
+
+
+def load_fresh(
+    settings: DataSettings,
+    label_names: Sequence[str],
+    columns: Columns,
+    roles: Sequence[str],
+    known_clusters: Collection[int] = (),
+) -> Roles:
+    """Held-out roles for a finished run. If they have one source, it is divided by position."""
     choice, sources = _open(settings, columns, label_names)
-    split = held_out_split(sources, role, partial(is_labelled, choice=choice))
-    check_labelled(split, choice)
-    units = units_of(split, choice, settings.seed, NO_CLUSTERS)
-    size = settings.rows(role, len(units.rows)) or len(units.rows)
-    if size > len(units.rows):
-        raise EexitError(f"{split.origin} has {len(units.rows):,} rows. Lower --data.{role}_rows {size}.")
-    # From opposite ends, so that the two roles' samples of one file overlap as little as they can.
-    drawn = _draw(split, units, units.rows[:size] if role == "test" else units.rows[-size:], choice, sources)
-    if columns.label_ids:
-        drawn = drawn.with_ids_named(label_names)
-    rows, notices = drawn.finish(label_names, role)
-    if (rows.labels == UNSEEN).all():
-        raise EexitError(
-            f"No label in {split.origin} is one of the run's. It has {listed(sorted(set(drawn.labels)))}, "
-            f"and the run has {listed(label_names)}. Use the run's names, or set --data.label_column."
-        )
-    return rows, tuple(notices)
+    splits = {role: held_out_split(sources, role, partial(is_labelled, choice=choice)) for role in roles}
+    drawn = dict[str, Drawn]()
+    for split in dict.fromkeys(splits.values()):
+        check_labelled(split, choice)
+        units = units_of(split, choice, settings.seed, NO_CLUSTERS, known_clusters)
+        sharing = [role for role in roles if splits[role] == split]
+        drawn |= _draw_each(split, units, divide_fresh(split, units, sharing, settings), choice, sources)
+    rows, notices = {}, []
+    for role, found in drawn.items():
+        named = found.with_ids_named(label_names) if columns.label_ids else found
+        rows[role], more = named.finish(label_names, role)
+        notices += more if role in roles else []
+        if (rows[role].labels == UNSEEN).all():
+            raise EexitError(
+                f"No label in {found.origin} is one of the run's. It has "
+                f"{listed(sorted(set(named.labels)))}, and the run has {listed(label_names)}. Use the run's "
+                "names, or set --data.label_column."
+            )
+    by_row = rows.pop(BY_ROW, None)
+    return Roles(rows, tuple(label_names), columns, tuple(dict.fromkeys(notices)), by_row)
 
 
 def describe_roles(roles: Roles) -> str:
@@ -104,9 +121,20 @@ def _draw_roles(sources: Sources, splits: Mapping[str, Split], choice: ColumnCho
             [NO_CLUSTERS, *(rows.clusters for rows in drawn.values() if rows.clusters is not None)]
         )
         units = units_of(split, choice, sources.settings.seed, taken)
-        for role, rows in divide(split, units, roles, sources.settings, own=roles[0] in own).items():
-            drawn[role] = _draw(split, units, rows, choice, sources)
+        dealt = divide(split, units, roles, sources.settings, own=roles[0] in own)
+        drawn |= _draw_each(split, units, dealt, choice, sources)
     return drawn
+
+
+def _draw_each(
+    split: Split, units: Units, dealt: dict[str, np.ndarray], choice: ColumnChoice, sources: Sources
+) -> dict[str, Drawn]:
+    """The rows that each role was dealt and, with clusters, a sample of all the test clusters' rows."""
+    if "test" in dealt:
+        every_row = units.with_all_rows(dealt["test"], sources.settings.seed)
+        if len(every_row) > len(dealt["test"]):
+            dealt = dealt | {BY_ROW: every_row[:MOST_BY_ROW]}
+    return {role: _draw(split, units, rows, choice, sources) for role, rows in dealt.items()}
 
 
 def _draw(split: Split, units: Units, rows: np.ndarray, choice: ColumnChoice, sources: Sources) -> Drawn:
@@ -154,9 +182,18 @@ def _check_label_count(names: Sequence[str], columns: Columns, origin: str, sett
 def _unread(table: Table, columns: Columns, settings: DataSettings) -> list[str]:
     used = (*columns.inputs, columns.label, columns.group, columns.cluster)
     unread = [name for name in table.kinds if name not in used and not is_index(name)]
-    if not unread or settings.text_columns or settings.image_column:
-        return []
-    return [f"The input is {listed(columns.inputs)}. These columns are not used: {listed(unread)}."]
+    notices = []
+    if unread and not (settings.text_columns or settings.image_column):
+        notices.append(
+            f"The input is {listed(columns.inputs)}. These columns are not used: {listed(unread)}."
+        )
+    others = [name for name in table.kinds if name not in used]
+    if not columns.cluster and (ties := cluster_like(table, others)):
+        notices.append(
+            f"Rows share their {listed(ties)}. If rows that do so are alike, they are not independent and "
+            f"the certificate is too hopeful: give --data.cluster_column {ties[0]!r}."
+        )
+    return notices
 
 
 def _scarce(train: LabelledRows, names: Sequence[str]) -> list[str]:
@@ -169,15 +206,19 @@ def _scarce(train: LabelledRows, names: Sequence[str]) -> list[str]:
     ]
 
 
-def _duplicates(rows: Mapping[str, LabelledRows]) -> list[str]:
-    shared = [
-        f"{count:,} of {later} in {earlier}"
-        for earlier, later in combinations(ROLES, 2)
-        if (count := int(torch.isin(rows[later].keys, rows[earlier].keys).sum()))
-    ]
-    if not shared:
-        return []
-    return [
-        f"Some rows have the same input as a row of another role: {', '.join(shared)}. "
-        "Unless new inputs repeat as often, the results are too hopeful."
-    ]
+def with_labels_of(roles: Roles, *fitted: LabelledRows) -> Roles:
+    """The roles with a label list from these rows alone, so that no other row adds to it.
+
+    A schema's stays.
+    """
+    known = torch.cat([rows.labels for rows in fitted]).unique()
+    if roles.columns.label_ids or len(known) == len(roles.label_names):
+        return roles
+    if len(known) < 2:
+        raise EexitError(
+            f"The rows of {fitted[0].origin} that are left to fit the heads have only one label."
+        )
+    positions = torch.full((len(roles.label_names) + 1,), UNSEEN)  # The last entry is where UNSEEN points.
+    positions[known] = torch.arange(len(known))
+    rows = {role: replace(rows, labels=positions[rows.labels]) for role, rows in roles.rows.items()}
+    return replace(roles, rows=rows, label_names=tuple(roles.label_names[label] for label in known))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from eexit.inputs import Input, InputKind
@@ -40,9 +40,24 @@ class LabelledRows:
     groups: Sequence[str] | None = None
     clusters: Tensor | None = None
     """[rows] int64: a hash of each row's cluster. Only the train role has several rows of one."""
+    seen: Tensor | None = None
+    """[rows] int64: a hash of the tokens or pixels that the model sees, once there is a model."""
+    marks: Tensor | None = None
+    """[rows] uint8: the samples that each held-out row is in, as in `ExitOutputs`."""
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def select(self, kept: Tensor) -> LabelledRows:
+        """The rows at these positions, or where this mask is true."""
+        positions = kept.new_ones(len(self)).cumsum(0)[kept].sub(1).tolist()
+        tensors = {name: getattr(self, name) for name in ("labels", "keys", "clusters", "seen", "marks")}
+        return replace(
+            self,
+            inputs=[self.inputs[row] for row in positions],
+            groups=None if self.groups is None else [self.groups[row] for row in positions],
+            **{name: values[kept] for name, values in tensors.items() if values is not None},
+        )
 
 
 @dataclass(frozen=True)
@@ -52,3 +67,5 @@ class Roles:
     label_names: tuple[str, ...]
     columns: Columns
     notices: tuple[str, ...] = ()
+    test_by_row: LabelledRows | None = None
+    """With clusters, a sample of all the rows of the test role's clusters."""

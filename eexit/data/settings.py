@@ -53,6 +53,8 @@ class DataSettings:
             count them. `eexit fit` also takes it as --on_error.
         literal_labels: Take every label as one class, even a;b, -1 or a folder called test.
         revision: The hub data set's branch, tag or commit. Ignored when the path is local.
+        new_clusters: At recalibration, your word that no cluster in these rows trained or designed the run.
+            It is needed only for a cluster column that the run was not fitted with.
     """
 
     path: Name = None
@@ -81,6 +83,7 @@ class DataSettings:
     on_error: Literal["stop", "skip"] = "stop"
     literal_labels: bool = False
     revision: Name = None
+    new_clusters: bool = False
 
     def __post_init__(self) -> None:
         for option in (

@@ -10,18 +10,20 @@ import torch
 
 from eexit.bounds.valid import pac_bayes_price
 from eexit.conformal.outputs import ExitOutputs
+from eexit.data.repeats import FITTED, seen_in
+from eexit.data.roles import with_labels_of
 from eexit.data.rows import LabelledRows, Roles
-from eexit.data.settings import DataSettings
 from eexit.design import check_method
 from eexit.devices import announce
-from eexit.jobs.bound_inputs import BoundSettings, own_roles, read_config, split_train, with_prior_labels
+from eexit.jobs.add_engines import SameRows
+from eexit.jobs.bound_inputs import BoundSettings, copies_sample, own_roles, read_config, split_train
 from eexit.jobs.certification import Assessment, Origin, assess_engine, assess_rule, write_config
 from eexit.jobs.engine_outputs import Planned, announce_cpu_pass, engine_outputs, plan_engines
-from eexit.jobs.error_bounds import fresh_rows
 from eexit.jobs.fit import SCHEDULE_OPTIONS, cache_root, held_out_outputs, identity, train_outputs
 from eexit.jobs.gibbs import Declared, check_supported, pac_bayes_bound
 from eexit.jobs.recalibrate import inherited
 from eexit.jobs.rows import clusters_of
+from eexit.jobs.scope import main_rows
 from eexit.jobs.training import Training
 from eexit.methods.label_rules import calibration_choices
 from eexit.methods.rounding import ROUNDING
@@ -31,6 +33,7 @@ from eexit.models.flops import FlopsModel
 from eexit.models.output_layers import cascade_share, fix_input_length
 from eexit.models.precision import ENGINE, PRECISION
 from eexit.run import folder as run_folder
+from eexit.run.certificate import Scope
 from eexit.runtime.loading import load_model, save_model
 from eexit.runtime.outputs import exit_outputs
 from eexit.training.features import FeatureCache
@@ -75,13 +78,16 @@ def bound(
     trainers = Trainers(folder, schedule | dict(trainer or {}) | {"devices": 1})
     announce(trainers.device)
     planned = plan_engines([], trainers.device, cpu_threshold)
-    roles = own_roles(old, DataSettings(**config["data"]))
-    roles = with_prior_labels(roles, split_train(roles.rows["train"], settings.prior_share)[0])
+    same = SameRows(old, load_model(old, "cpu", backbone))
+    roles = own_roles(same)
+    roles = with_labels_of(
+        roles, split_train(roles.rows["train"], settings.prior_share)[0], roles.rows["design"]
+    )
     prior_rows, bound_rows = split_train(roles.rows["train"], settings.prior_share)
     seed = int(config["seed_everything"])
     training = TrainingSettings(**config["training"] | {"regime": "frozen"})
-    model = new_heads(load_model(old, "cpu", backbone), config["model"]["dropout"], roles, seed)
-    design, n_calibration = roles.rows["design"], len(roles.rows["calibration"])
+    model = new_heads(same.model, config["model"]["dropout"], roles, seed)
+    design, n_calibration = roles.rows["design"], len(main_rows(roles.rows["calibration"]))
     check_method(method, len(model.depths), len(design), n_calibration, depths=model.depths)
     announce_cpu_pass(planned, model, roles.rows["calibration"])
     job = Training(model, FlopsModel(model), prior_rows, design, training, method, trainers, seed)
@@ -92,7 +98,7 @@ def bound(
         logger.info("%d train rows fit the prior, and %d give the bound.", len(prior_rows), len(bound_rows))
         features = job.run(plan_stages(model, training)[0], cache_root(cache or config.get("cache")))
         assert features is not None
-        assessment = assess_posterior(job, roles, bound_rows, features, settings, planned)
+        assessment = assess_posterior(job, roles, bound_rows, features, settings, same.scope, planned)
         save_model(folder, model.cpu(), roles.columns)
         return assessment.save(folder)
 
@@ -114,6 +120,7 @@ def assess_posterior(
     rows: LabelledRows,
     features: FeatureCache,
     settings: BoundSettings,
+    scope: Scope,
     planned: Sequence[Planned] = (),
 ) -> Assessment:
     """The model holds the prior's mean, and is left with the posterior's. `rows` are the bound's."""
@@ -124,7 +131,7 @@ def assess_posterior(
 
     noise = WeightNoise(scale=settings.noise, share=cascade_share(model.heads), seed=method.draw_seed)
     declared = Declared.on_prior(
-        method, outputs_of(job.design, "design"), noise, len(roles.rows["calibration"])
+        method, outputs_of(job.design, "design"), noise, len(main_rows(roles.rows["calibration"]))
     )
     posterior, candidates = Posterior(model.heads, settings.noise), len(declared.thresholds)
     features.fill(model, rows, "bound", batch_size)
@@ -137,11 +144,14 @@ def assess_posterior(
     features.fill(job.model, train, "train", job.settings.eval_batch_size)  # Clusters leave some unread.
     outputs["train"] = train_outputs(replace(job, train=train), features)
     rule, claim = declared.calibrate(outputs["calibration"], ROUNDING[PRECISION])
-    fresh = fresh_rows(rows.keys, [job.train.keys, job.design.keys])
+    second, leaked = copies_sample(rows, job.train, job.design, scope.repeats)
     kl, draws = float(posterior.kl().detach()), settings.draws_each(len(rows))
-    found = pac_bayes_bound(rule, outputs_of(rows, "bound"), fresh, kl, candidates, draws, method.delta)
-    clusters, column = clusters_of(train, job.design), roles.columns.cluster
-    origin = Origin(ENGINE, PRECISION, train.keys, clusters=clusters, bounds=(found,), cluster_column=column)
+    found = pac_bayes_bound(
+        rule, outputs_of(rows, "bound"), second, kl, candidates, draws, method.delta, leaked
+    )
+    clusters = clusters_of(train, job.design) if scope.cluster_column else None
+    seen = {role: seen_in(roles.rows[role]) for role in FITTED}
+    origin = Origin(ENGINE, PRECISION, train.keys, clusters=clusters, bounds=(found,), scope=scope, seen=seen)
     origin = replace(origin, device=job.trainers.device.type, rounding=ROUNDING[PRECISION])
     choices = calibration_choices(declared.method, model.n_labels)
     engines = []

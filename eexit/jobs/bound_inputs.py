@@ -9,11 +9,11 @@ import torch
 import yaml
 
 from eexit.conformal.scores import UNSEEN
-from eexit.data.roles import load_roles
+from eexit.data.repeats import FITTED, one_of_each, seen_in
 from eexit.data.rows import LabelledRows, Roles
-from eexit.data.settings import DataSettings
 from eexit.errors import EexitError
-from eexit.jobs.rows import select_rows
+from eexit.jobs.add_engines import SameRows
+from eexit.jobs.scope import with_seen
 from eexit.methods.settings import check_range
 from eexit.run.folder import CONFIG, Run
 from eexit.runtime.decoder_loading import is_language_run
@@ -73,15 +73,28 @@ def read_config(run: Run) -> dict[str, Any]:
     return config
 
 
-def own_roles(run: Run, data: DataSettings) -> Roles:
-    roles = load_roles(data)
-    for role, keys in run.keys_by_role().items():
-        if not torch.equal(roles.rows[role].keys, keys):
-            raise EexitError(
-                f"The {role} rows of {roles.rows[role].origin} have changed since {run.folder} was fitted. "
-                "Restore them, or fit again."
-            )
-    return roles
+def own_roles(same: SameRows) -> Roles:
+    """The run's four roles, with its label list and the samples of its held-out roles."""
+    run, dealt, rows = same.run, same.own.roles, dict(same.rows)
+    places = {name: place for place, name in enumerate(run.label_names)}
+    in_run = torch.tensor([places.get(name, UNSEEN) for name in dealt.label_names])
+    for role in FITTED:
+        fitted = with_seen(same.model, same.own.fitted(role))
+        rows[role] = replace(fitted, labels=in_run[fitted.labels])
+    if run.certificate.repeats == "copies" and rows["train"].clusters is None:
+        rows["train"] = replace(rows["train"], clusters=rows["train"].seen)
+    return replace(dealt, rows=rows, label_names=run.label_names)
+
+
+def copies_sample(
+    rows: LabelledRows, prior: LabelledRows, design: LabelledRows, repeats: str
+) -> tuple[torch.Tensor, int]:
+    """Which of the bound's rows count if repeats are copies, and how many more have an input of the prior."""
+    if repeats != "unknown":
+        return torch.ones(len(rows), dtype=torch.bool), 0
+    chosen = one_of_each(seen_in(rows, prior), 0)[: len(rows)]
+    leaked = torch.isin(seen_in(rows), seen_in(prior, design))
+    return chosen & ~leaked, int((chosen & leaked).sum())
 
 
 def split_train(train: LabelledRows, prior_share: float) -> tuple[LabelledRows, LabelledRows]:
@@ -96,7 +109,7 @@ def split_train(train: LabelledRows, prior_share: float) -> tuple[LabelledRows, 
     prior = units[:size]
     if train.clusters is not None:
         prior = torch.isin(train.clusters, train.clusters[prior]).nonzero()[:, 0]
-    return select_rows(train, prior), select_rows(train, units[size:])
+    return train.select(prior), train.select(units[size:])
 
 
 def independent_rows(train: LabelledRows) -> torch.Tensor:
@@ -105,16 +118,3 @@ def independent_rows(train: LabelledRows) -> torch.Tensor:
         return torch.arange(len(train))
     first = np.unique(train.clusters.numpy(), return_index=True)[1]
     return torch.from_numpy(np.random.RandomState(0).permutation(first))
-
-
-def with_prior_labels(roles: Roles, prior: LabelledRows) -> Roles:
-    """Without the labels that only the bound's rows brought to the list. A schema's list stays."""
-    known = torch.cat([prior.labels, roles.rows["design"].labels]).unique()
-    if roles.columns.label_ids or len(known) == len(roles.label_names):
-        return roles
-    if len(known) < 2:
-        raise EexitError("The prior's rows and the design rows have one label. Raise --bound.prior_share.")
-    positions = torch.full((len(roles.label_names) + 1,), UNSEEN)  # The last entry is where UNSEEN points.
-    positions[known] = torch.arange(len(known))
-    rows = {role: replace(rows, labels=positions[rows.labels]) for role, rows in roles.rows.items()}
-    return replace(roles, rows=rows, label_names=tuple(roles.label_names[label] for label in known))

@@ -17,7 +17,7 @@ from eexit.inputs import Input
 from eexit.jobs.engine_outputs import EngineOutputs
 from eexit.jobs.error_bounds import bound_errors
 from eexit.methods.base import Claim, Rule
-from eexit.methods.label_rules import ExitRule, calibration_choices
+from eexit.methods.label_rules import calibration_choices
 from eexit.methods.method import Method
 from eexit.methods.rounding import ROUNDING, allowing_rounding
 from eexit.methods.settings import MethodSettings
@@ -27,7 +27,7 @@ from eexit.metrics.exchangeability import measure_and_check
 from eexit.report.examples import example_blocks
 from eexit.report.run_page import run_page
 from eexit.run import folder as run_folder
-from eexit.run.certificate import Bound, Certificate, EngineClaim
+from eexit.run.certificate import Bound, Certificate, EngineClaim, Scope
 from eexit.run.logits import write_outputs
 
 logger = logging.getLogger("eexit")
@@ -49,9 +49,9 @@ class Origin:
     """Those of the train and design rows."""
     bounds: tuple[Bound, ...] = ()
     """Those that its training proved for the rule being assessed."""
-    cluster_column: str | None = None
-    new_inputs_only: bool = False
-    """Whether calibration rows were left out for repeating a train or design input."""
+    scope: Scope = field(default_factory=Scope)
+    seen: Mapping[str, Tensor] = field(default_factory=dict)
+    """By role, the hashes of what the model saw of its rows."""
     test_inputs: Sequence[Input] | None = None
     """For the report's examples."""
     examples: int = EXAMPLES
@@ -85,11 +85,13 @@ class Assessment:
     published: dict[str, Any]
     report: str
     engines: Mapping[str, run_folder.EngineRule] = field(default_factory=dict)
+    seen: Mapping[str, Tensor] = field(default_factory=dict)
+    method: Method | None = None
 
     def save(self, folder: Path) -> run_folder.Run:
-        run_folder.write_rows(folder, self.keys, self.clusters)
-        run_folder.write_rule(folder, self.rule, self.label_names, self.settings, self.engines)
-        write_outputs(folder / run_folder.LOGITS, self.outputs, self.label_names)
+        run_folder.write_rows(folder, self.keys, self.clusters, self.seen)
+        run_folder.write_rule(folder, self.rule, self.label_names, self.settings, self.engines, self.method)
+        write_outputs(folder / run_folder.LOGITS, self.outputs, self.label_names, self.certificate.scope)
         write_text(folder / run_folder.METRICS, to_json(self.metrics))
         write_text(folder / run_folder.DIAGNOSTICS, to_json(self.diagnostics))
         write_text(folder / run_folder.PUBLISHED, to_json(self.published))
@@ -104,7 +106,7 @@ def selects_on_train(settings: MethodSettings) -> bool:
 
 def check_outputs(settings: MethodSettings, outputs: Mapping[str, ExitOutputs]) -> None:
     """Refuse settings that cannot work with these roles, without reading a logit."""
-    calibration, n_design = outputs["calibration"], len(outputs.get("design", ()))
+    calibration, n_design = outputs["calibration"].main, len(outputs.get("design", ()))
     has_groups = all(
         outputs[role].rows.groups is not None for role in ("calibration", "test") if role in outputs
     )
@@ -123,26 +125,28 @@ def assess(
     check_outputs(settings, outputs)
     settings, calibration = settings.updated(), replace(outputs["calibration"], label_names=label_names)
     method, origin = designed_method(settings, outputs), origin or Origin()
-    logger.info("Calibrating %s on %s rows.", settings.method, f"{len(calibration):,}")
-    rule, claim = method.calibrate(calibration)
+    logger.info("Calibrating %s on %s rows.", settings.method, f"{len(calibration.main):,}")
+    rule, claim = method.certify(calibration)
     rule = allowing_rounding(rule, origin.rounding)
     choices = calibration_choices(method, calibration.n_labels)
     engines = [calibrate_engine(method, each, label_names, origin) for each in origin.engines]
-    return assess_rule(settings, outputs, label_names, origin, rule, claim, choices, engines)
+    assessment = assess_rule(settings, outputs, label_names, origin, rule, claim, choices, engines)
+    return replace(assessment, method=method)
 
 
 def designed_method(settings: MethodSettings, outputs: Mapping[str, ExitOutputs]) -> Method:
     """Of the calibration role, it reads only the size."""
-    calibration = outputs["calibration"]
-    method = design_method(settings, outputs.get("design"), calibration.n_exits, len(calibration))
-    return replace(method, train=outputs.get("train")) if isinstance(method, ExitRule) else method
+    calibration = outputs["calibration"].main
+    return design_method(settings, outputs.get("design"), calibration.n_exits, len(calibration)).with_roles(
+        outputs
+    )
 
 
 def calibrate_engine(
     method: Method, engine: EngineOutputs, label_names: Sequence[str], origin: Origin
 ) -> CalibratedEngine:
     calibration = replace(engine.outputs["calibration"], label_names=label_names)
-    rule, claim = method.calibrate(calibration)
+    rule, claim = method.certify(calibration)
     return assess_engine(
         allowing_rounding(rule, ROUNDING[engine.precision]), claim, engine, calibration, origin
     )
@@ -160,7 +164,7 @@ def assess_engine(
     }
     test = engine.outputs.get("test")
     return CalibratedEngine(
-        EngineClaim(**dict(with_scope(claim, origin)) | arithmetic),
+        EngineClaim(**dict(origin.scope.narrowing(claim)) | arithmetic),
         run_folder.EngineRule(rule, engine.probe_logits),
         {"n_test": 0} if test is None else measure_and_check(rule, claim, calibration, test),
     )
@@ -177,7 +181,7 @@ def assess_rule(
     engines: Sequence[CalibratedEngine] = (),
 ) -> Assessment:
     """Measure and bound a rule that is final. `choices` is as in `error_bounds.route_role`."""
-    keys = {role: rows.rows.keys for role, rows in outputs.items()}
+    keys = {role: rows.main.rows.keys for role, rows in outputs.items()}
     keys |= {} if origin.train_keys is None else {"train": origin.train_keys}
     held_out = {role: rows for role, rows in outputs.items() if role != "train"}
     ungrouped = (
@@ -187,22 +191,23 @@ def assess_rule(
         rule, held_out if ungrouped else outputs, keys, choices, origin.complexity, settings.delta
     )
     certificate = Certificate(
-        **dict(with_scope(claim, origin)),
+        **dict(origin.scope.narrowing(claim)),
         engine=origin.engine,
         precision=origin.precision,
         device=origin.device,
         rounding=origin.rounding,
         engines=tuple(each.claim for each in engines),
         frozen_backbone=origin.frozen_backbone,
-        cluster_column=origin.cluster_column,
+        **dict(origin.scope),
         bounds=(*origin.bounds, *bounds),
     )
     metrics: dict[str, Any] = {"n_test": 0}
-    diagnostics, shown = diagnose(rule, claim, held_out, settings.delta), []
+    main = {role: rows.main for role, rows in held_out.items()}
+    diagnostics, shown = diagnose(rule, claim, main, settings.delta), []
     if "test" in outputs:
         metrics = measure_and_check(rule, claim, outputs["calibration"], outputs["test"])
-        diagnostics["test"] = break_down(rule, outputs["test"], label_names)
-        shown = examples(rule, outputs["test"], label_names, origin.examples)
+        diagnostics["test"] = break_down(rule, main["test"], label_names)
+        shown = examples(rule, main["test"], label_names, origin.examples)
     metrics |= {"engines": {each.claim.key: each.metrics for each in engines}} if engines else {}
     report = run_page(certificate, metrics, diagnostics, example_blocks(shown, origin.test_inputs))
     # A fitted model's train logits are large, and are kept only where the threshold came from them.
@@ -220,20 +225,8 @@ def assess_rule(
         published,
         report,
         {each.claim.key: each.rule for each in engines},
+        origin.seen,
     )
-
-
-def with_scope(claim: Claim, origin: Origin) -> Claim:
-    """The statement, narrowed to the rows that the calibration rows stand for."""
-    parts = [claim.statement]
-    if claim.certified and origin.cluster_column is not None:
-        parts.append(
-            f"A row here is one drawn at random from a new cluster of the column {origin.cluster_column!r}: "
-            f"calibration used one row from each of {claim.n_calibration:,} clusters."
-        )
-    if claim.certified and origin.new_inputs_only:
-        parts.append("This is for inputs that are not among the run's train and design rows.")
-    return claim.model_copy(update={"statement": " ".join(parts)})
 
 
 def certify_outputs(

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from eexit.bounds import published
 from eexit.bounds.results import Complexity, Observed, Result, as_published
 from eexit.bounds.valid import clopper_pearson
-from eexit.conformal.outputs import Chunk, ExitOutputs
+from eexit.conformal.outputs import LEAKED, MAIN, SECOND, Chunk, ExitOutputs
 from eexit.methods.base import Rule
 from eexit.methods.routing import route
 from eexit.run.certificate import Bound
@@ -26,31 +26,39 @@ REUSED = "All or most of these rows are also rows of a role that shaped the pred
 POLICY_FIELDS = ("schedule", "budget", "on_empty", "threshold", "policy", "fresh_draws")
 
 
-@dataclass(frozen=True)
-class Routed:
-    """Where each row of a role stopped, and whether its label was wrong."""
+class Sample(NamedTuple):
+    """Where some rows stopped, and whether their labels were wrong."""
 
-    role: str
     exits: Tensor
     wrong: Tensor
-    fresh: Tensor
-    """[rows] bool: the first row with its input, and no earlier role has that input."""
+    leaked: int = 0
+    """Further rows, whose inputs fitted the model. They count as errors, at whichever exit is bounded."""
+
+    def tally(self, exit_index: int | None) -> tuple[int, int]:
+        """The rows that stop at this exit, or all rows, and their errors."""
+        wrong = self.wrong if exit_index is None else self.wrong[self.exits == exit_index]
+        return len(wrong) + self.leaked, int(wrong.sum()) + self.leaked
+
+
+@dataclass(frozen=True)
+class Routed:
+    """How the predictor did on a role."""
+
+    role: str
+    samples: tuple[Sample, ...]
+    """One for each reading of the repeated inputs, the main one first."""
     choices: int = 1
     """How many predictors, all fixed without these rows, they chose among."""
     doubt: str | None = None
     """Why no bound holds on these rows."""
 
-    def upper_bound(self, chosen: Tensor, delta: float) -> tuple[float, int, int]:
-        """The bound, its rows and their errors.
-
-        Repeated inputs count if they were sampled and not if they were copied. Nothing tells which, so
-        the larger of the two bounds is taken.
-        """
-        tallies = [(int(rows.sum()), int(self.wrong[rows].sum())) for rows in (chosen, chosen & self.fresh)]
+    def upper_bound(self, exit_index: int | None, delta: float) -> tuple[float, int, int]:
+        """The largest of the samples' bounds, with its rows and their errors."""
+        tallies = [sample.tally(exit_index) for sample in self.samples]
         return max((clopper_pearson(errors, n, delta / self.choices), n, errors) for n, errors in tallies)
 
     def proven(self, delta: float) -> float | str:
-        return self.doubt or self.upper_bound(torch.ones_like(self.fresh), delta)[0]
+        return self.doubt or self.upper_bound(None, delta)[0]
 
 
 def fresh_rows(keys: Tensor, used: list[Tensor]) -> Tensor:
@@ -70,14 +78,21 @@ def route_role(
     """`choices` is how many predictors the calibration rows chose among, or None if there is no such list."""
     rows, earlier = outputs[role], [other for other in keys if other not in (role, "test")]
     exits, wrong = rows.gather(partial(outcomes, rule)).unbind(1)
-    routed = Routed(role, exits, wrong.bool(), fresh_rows(rows.rows.keys, [keys[other] for other in earlier]))
+    main, leaked = rows.marked(MAIN), rows.marked(LEAKED)
+    if rows.marks is None:
+        second = fresh_rows(rows.rows.keys, [keys[other] for other in earlier])
+    else:
+        second = rows.marked(SECOND) & ~leaked if rows.marked(SECOND).any() else main
+    samples = (Sample(exits[main], wrong[main]), Sample(exits[second], wrong[second], int(leaked.sum())))
+    routed = Routed(role, samples)
     if role == "train":
         return replace(routed, doubt=FITTED)
     if role == "calibration" and choices is None:
         return replace(routed, doubt=CALIBRATED)
-    if not routed.fresh.any() or any(
-        same_rows(rows, outputs[name], routed.fresh) for name in earlier if name in outputs
-    ):
+    copied = rows.marks is None and any(
+        same_rows(rows, outputs[name], second) for name in earlier if name in outputs
+    )
+    if copied or second.sum() <= leaked.sum():
         return replace(routed, doubt=REUSED)
     return replace(routed, choices=choices or 1) if role == "calibration" else routed
 
@@ -92,15 +107,15 @@ def describe_policy(rule: Rule) -> dict[str, Any]:
 def binomial_bounds(routed: Routed, rule: Rule, depths: tuple[int, ...], delta: float) -> list[Bound]:
     """One on all rows, then one for each exit that rows reach. The scheduled exits share one delta."""
 
-    def bound(name: str, chosen: Tensor, level: float, depth: int | None) -> Bound:
-        value, n, errors = routed.upper_bound(chosen, level)
+    def bound(name: str, exit_index: int | None, level: float) -> Bound:
+        value, n, errors = routed.upper_bound(exit_index, level)
         return Bound(
             name=name,
             role=routed.role,
             value=value,
             certified=True,
             loss=LOSS,
-            exit=depth,
+            exit=None if exit_index is None else depths[exit_index],
             rows=n,
             delta=level,
             policy=policy,
@@ -108,15 +123,17 @@ def binomial_bounds(routed: Routed, rule: Rule, depths: tuple[int, ...], delta: 
         )
 
     policy, each = describe_policy(rule), delta / len(rule.schedule)
-    return [bound("clopper_pearson", torch.ones_like(routed.fresh), delta, None)] + [
-        bound("clopper_pearson_at_exit", routed.exits == index, each, depths[index])
-        for index in routed.exits.unique().tolist()
+    reached = routed.samples[0].exits.unique().tolist()
+    return [
+        bound("clopper_pearson", None, delta),
+        *(bound("clopper_pearson_at_exit", at, each) for at in reached),
     ]
 
 
 def observe(routed: Routed, rule: Rule, depths: tuple[int, ...], n: int, delta: float) -> Observed:
-    counts = routed.exits.bincount(minlength=len(depths))[list(rule.schedule)]
-    scheduled, error = [depths[index] for index in rule.schedule], float(routed.wrong.double().mean())
+    main = routed.samples[0]
+    counts = main.exits.bincount(minlength=len(depths))[list(rule.schedule)]
+    scheduled, error = [depths[index] for index in rule.schedule], float(main.wrong.double().mean())
     return Observed(routed.role, scheduled, counts, error, n, routed.proven(delta))
 
 

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 
 from eexit.conformal.outputs import ExitOutputs
-from eexit.data.roles import load_held_out
+from eexit.data.repeats import with_all_rows
+from eexit.data.roles import load_fresh
 from eexit.data.rows import LabelledRows
 from eexit.data.settings import DataSettings
 from eexit.errors import EexitError
+from eexit.files import plain
 from eexit.jobs.own_rows import OwnRows
+from eexit.jobs.scope import main_rows
 from eexit.metrics.exchangeability import measure_and_check
 from eexit.models import Backbone
 from eexit.run.folder import LOGITS, Run
@@ -46,18 +49,25 @@ def evaluate_classifier(
     rule = rule_under(served, policy)
     if run.bounds_under(run.rule) and not served.bounds_under(rule):
         logger.info("The certificate's error bounds are for the run's own policy and engine, and lapse here.")
-    others = {role: keys for role, keys in run.keys_by_role().items() if role != "test"}
-    overlap = {role: int(torch.isin(outputs.rows.keys, keys).sum()) for role, keys in sorted(others.items())}
+    keys, seen, overlap = outputs.main.rows.keys, run.seen_by_role(), {}
+    own_seen = started.model.input_keys(main_rows(rows).inputs) if rows is not None and seen else None
+    for role, others in sorted(run.keys_by_role().items()):
+        repeated = torch.isin(keys, others)
+        if own_seen is not None and role in seen:
+            repeated |= torch.isin(own_seen, seen[role])
+        overlap |= {} if role == "test" else {role: int(repeated.sum())}
     for role, count in overlap.items():
         if count:
-            logger.warning("%d of these %d rows are also %s rows of the run.", count, len(outputs), role)
-    return measure_and_check(rule, served.certificate, stored["calibration"], outputs) | {"overlap": overlap}
+            logger.warning("%d of these %d rows are also %s rows of the run.", count, len(keys), role)
+    metrics = measure_and_check(rule, served.certificate, stored["calibration"], outputs)
+    return metrics | {"overlap": overlap, "certificate": plain(run.certificate.scope)}
 
 
 def other_rows(run: Run, data: DataSettings) -> LabelledRows:
-    rows, notices = load_held_out(data, run.label_names, read_columns(run), "test")
-    logger.info("%s", "\n".join([f"Measuring on {len(rows)} rows of {rows.origin}.", *notices]))
-    return rows
+    roles = load_fresh(data, run.label_names, read_columns(run), ["test"])
+    rows = roles.rows["test"]
+    logger.info("%s", "\n".join([f"Measuring on {len(rows)} rows of {rows.origin}.", *roles.notices]))
+    return with_all_rows(rows, roles.test_by_row)
 
 
 def own_test_rows(run: Run, stored: dict[str, ExitOutputs], needed: bool) -> LabelledRows | None:

@@ -82,7 +82,7 @@ def write_export(folder: Path, same: SameRows, int8: bool, batch_size: int) -> N
         "run": run.certificate.fingerprints["certificate"],
     }
     write_text(folder / MANIFEST, to_json(described | manifest))
-    certificate = Certificate(**dict(calibrated.claim), cluster_column=run.certificate.cluster_column)
+    certificate = Certificate(**dict(calibrated.claim), **dict(same.scope))
     write_sealed(folder, certificate.model_dump(), sorted(file.name for file in folder.iterdir()))
     write_text(folder / METRICS, to_json(scheduled_only(calibrated.metrics, schedule)))
 

@@ -14,6 +14,7 @@ import yaml
 
 from eexit import distributed
 from eexit.conformal.outputs import ExitOutputs
+from eexit.data.repeats import seen_in
 from eexit.data.roles import describe_roles, load_roles
 from eexit.data.rows import ROLES, Roles
 from eexit.data.settings import DataSettings
@@ -23,7 +24,8 @@ from eexit.files import fingerprint_value, plain, write_text
 from eexit.jobs.certification import EXAMPLES, Origin, certify_outputs, selects_on_train
 from eexit.jobs.engine_outputs import Planned, announce_cpu_pass, engine_outputs, plan_engines
 from eexit.jobs.head_complexity import head_complexity
-from eexit.jobs.rows import clusters_of, select_rows
+from eexit.jobs.rows import clusters_of
+from eexit.jobs.scope import keep_apart, main_rows
 from eexit.jobs.training import Training
 from eexit.methods.rounding import ROUNDING
 from eexit.methods.settings import MethodSettings
@@ -33,6 +35,7 @@ from eexit.models.flops import FlopsModel
 from eexit.models.precision import ENGINE, PRECISION
 from eexit.models.storage import weights_fingerprint
 from eexit.run import folder as run_folder
+from eexit.run.certificate import Scope
 from eexit.runtime.latency import timed
 from eexit.runtime.loading import save_model
 from eexit.runtime.outputs import exit_outputs, report_truncated
@@ -96,7 +99,7 @@ def fit(
         distributed.check_same(lambda: [rows.keys.tolist() for rows in roles.rows.values()], "rows")
         method.check_rows(len(roles.rows["calibration"]))
         torch.manual_seed(seed)
-        network = attach(model or ModelSettings(), backbone, roles, method)
+        network, roles, scope = attach(model or ModelSettings(), backbone, roles, data, method)
         train, design, training = roles.rows["train"], roles.rows["design"], training or TrainingSettings()
         job = Training(network, FlopsModel(network), train, design, training, method, trainers, int(seed))
         stages = plan_stages(network, training)
@@ -105,7 +108,7 @@ def fit(
                 given = {"engines": list(engines), "cpu_threshold": cpu_threshold, "examples": examples}
                 record(job, data, given | (config or {}))
                 announce_cpu_pass(planned, network, roles.rows["calibration"])
-            run = train_and_certify(job, stages, roles, cache_root(cache), planned, examples)
+            run = train_and_certify(job, stages, roles, scope, cache_root(cache), planned, examples)
         run = trainers.shared_run(run)
     if trainers.is_main:
         publish(trainers.loggers, run)
@@ -113,14 +116,21 @@ def fit(
 
 
 def attach(
-    settings: ModelSettings, backbone: Backbone | None, roles: Roles, method: MethodSettings
-) -> MultiExitModel:
-    model = MultiExitModel(
-        backbone or load_backbone(settings), settings, len(roles.label_names), roles.columns.kind
-    )
-    sizes = (len(model.depths), len(roles.rows["design"]), len(roles.rows["calibration"]))
+    settings: ModelSettings,
+    backbone: Backbone | None,
+    dealt: Roles,
+    data: DataSettings,
+    method: MethodSettings,
+) -> tuple[MultiExitModel, Roles, Scope]:
+    """The model with new heads, and the roles once the inputs that it sees as the same are kept apart."""
+    backbone, kind = backbone or load_backbone(settings), dealt.columns.kind
+    model = MultiExitModel(backbone, settings, len(dealt.label_names), kind)
+    roles, scope = keep_apart(dealt, model, data, method.alpha)
+    if roles.label_names != dealt.label_names:
+        model = MultiExitModel(backbone, settings, len(roles.label_names), kind)
+    sizes = (len(model.depths), len(roles.rows["design"]), len(main_rows(roles.rows["calibration"])))
     check_method(method, *sizes, has_groups=roles.columns.group is not None, depths=model.depths)
-    return model
+    return model, roles, scope
 
 
 def record(job: Training, data: DataSettings, parsed: dict[str, Any]) -> None:
@@ -143,7 +153,13 @@ def record(job: Training, data: DataSettings, parsed: dict[str, Any]) -> None:
 
 
 def train_and_certify(
-    job: Training, stages: list[Stage], roles: Roles, cache: Path, planned: Sequence[Planned], examples: int
+    job: Training,
+    stages: list[Stage],
+    roles: Roles,
+    scope: Scope,
+    cache: Path,
+    planned: Sequence[Planned],
+    examples: int,
 ) -> run_folder.Run | None:
     folder, frozen = job.trainers.folder, not any(stage.trains_backbone for stage in stages)
     # A fine-tuned backbone's features serve this run alone.
@@ -167,8 +183,9 @@ def train_and_certify(
         frozen,
         complexity,
         clusters,
-        cluster_column=roles.columns.cluster,
-        test_inputs=roles.rows["test"].inputs,
+        scope=scope,
+        seen={role: seen_in(main_rows(rows)) for role, rows in roles.rows.items() if role != "test"},
+        test_inputs=main_rows(roles.rows["test"]).inputs,
         examples=examples,
         device=job.trainers.device.type,
         engines=engines,
@@ -185,7 +202,7 @@ def train_outputs(job: Training, features: FeatureCache | None) -> ExitOutputs:
     """The train error is only reported, so a sample will do, unless these rows choose the threshold."""
     sample = MEASURED_TRAIN_ROWS if features else UNCACHED_TRAIN_ROWS
     size = len(job.train) if selects_on_train(job.method) else min(len(job.train), sample)
-    rows = select_rows(job.train, torch.arange(size))
+    rows = job.train.select(torch.arange(size))
     batch_size = job.settings.eval_batch_size
     return exit_outputs(
         job.model, rows, "train", batch_size, features, job.flops, workers=job.settings.workers

@@ -80,7 +80,7 @@ class Declared:
 
         The room for rounding is added first, since the served threshold must be on the list.
         """
-        rule, claim = self.method.calibrate(self.noise.drawn(calibration))
+        rule, claim = self.method.certify(self.noise.drawn(calibration))
         assert isinstance(rule, PathwiseRule | SignalRule)
         listed = float(self.thresholds[self.thresholds >= allowing_rounding(rule, rounding).threshold][0])
         served = self.provisional.rule.model_copy(update={"threshold": listed})
@@ -105,13 +105,18 @@ def drawn_errors(rule: StochasticRule, draws: int, chunk: Chunk) -> Tensor:
 def pac_bayes_bound(
     rule: StochasticRule,
     rows: ExitOutputs,
-    fresh: Tensor,
+    second: Tensor,
     kl: float,
     candidates: int,
     draws: int,
     delta: float,
+    leaked: int = 0,
 ) -> Bound:
-    """`rows` has the logits of the posterior's mean. `fresh` is used as in `error_bounds.Routed`."""
+    """The larger of the bounds on all of `rows`, which has the posterior mean's logits, and on `second`.
+
+    That is the sample for repeats that are copies. Its `leaked` further rows fitted the prior, and count as
+    errors.
+    """
     numbered = replace(rows, rows=Rows(torch.arange(len(rows))))  # Equal inputs must get their own draws.
     errors = numbered.gather(partial(drawn_errors, rule, draws))
     value, n, error = max(
@@ -120,7 +125,7 @@ def pac_bayes_bound(
             len(part),
             float(part.mean()),
         )
-        for part in (errors, errors[fresh])
+        for part in (errors, torch.cat([errors[second], errors.new_ones(leaked)]))
     )
     return Bound(
         name="pac_bayes_kl",

@@ -7,21 +7,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from eexit.conformal.outputs import ExitOutputs
-from eexit.data.roles import load_held_out
+from eexit.data.repeats import seen_in
 from eexit.data.rows import Columns, LabelledRows
 from eexit.data.settings import DataSettings
 from eexit.design import check_method, unread_options
 from eexit.devices import announce, choose_device
-from eexit.errors import EexitError
 from eexit.files import atomic, to_json, write_text
 from eexit.inputs import probe_inputs
 from eexit.jobs.certification import EXAMPLES, Origin, assess, write_config
 from eexit.jobs.engine_outputs import announce_cpu_pass, engine_outputs, inherited_engines, plan_engines
-from eexit.jobs.rows import clusters_of, select_rows
+from eexit.jobs.own_rows import fitted_roles, fresh_roles
+from eexit.jobs.scope import fresh_scope, main_rows, vouched_clusters
 from eexit.methods.rounding import ROUNDING
 from eexit.methods.settings import MethodSettings
 from eexit.models import Backbone
@@ -54,10 +51,14 @@ def recalibrate_classifier(
     names = inherited_engines(old, target) if engines is None else engines
     planned = plan_engines(names, target, cpu_threshold)
     settings, stored = inherited(old.settings, options), read_outputs(old.folder / run_folder.LOGITS)[0]
-    fresh, filtered = fresh_roles(old, data)
+    vouched_clusters(old, data)
+    offered = fresh_roles(old, data)
+    model = load_model(old, device=target, backbone=backbone)
+    # Reading every image again costs too much, unless the run lacks the hashes of its pixels.
+    own = None if model.kind == "image" and old.seen_by_role() else fitted_roles(old)
+    fresh, scope, seen = fresh_scope(old, offered, model, data, settings.alpha, own)
     outputs = {role: rows for role, rows in stored.items() if role in ("train", "design")}
     check_roles(settings, stored, fresh)
-    model = load_model(old, device=target, backbone=backbone)
     announce_cpu_pass(planned, model, fresh["calibration"])
     outputs |= {role: exit_outputs(model, rows, role, batch_size) for role, rows in fresh.items()}
     if settings.max_latency is not None and "design" in outputs:
@@ -75,9 +76,9 @@ def recalibrate_classifier(
         PRECISION,
         train_keys,
         clusters=clusters,
-        cluster_column=columns.cluster,
-        new_inputs_only=filtered,
-        test_inputs=fresh["test"].inputs if "test" in fresh else None,
+        scope=scope,
+        seen=seen | {"calibration": seen_in(main_rows(fresh["calibration"]))},
+        test_inputs=main_rows(fresh["test"]).inputs if "test" in fresh else None,
         examples=examples,
         device=target.type,
         rounding=ROUNDING[PRECISION],
@@ -101,53 +102,17 @@ def inherited(settings: MethodSettings, options: dict[str, Any]) -> MethodSettin
     return replace(changed, **{name: getattr(defaults, name) for name in stale})
 
 
-def fresh_roles(run: run_folder.Run, data: DataSettings) -> tuple[dict[str, LabelledRows], bool]:
-    """The fresh rows by role, and whether calibration rows were left out because of their input."""
-    keys, clusters = run.keys_by_role(), run.fitted_clusters()
-    fitted = torch.cat([keys[role] for role in ("train", "design") if role in keys])
-    offered = held_out(run, data, "calibration")
-    calibration = unused(offered, fitted, clusters, "train or design")
-    roles = {"calibration": calibration}
-    if data.test:
-        # Leaving out repeated inputs could hide the commonest errors, so it only divides one source.
-        test, clusters = held_out(run, data, "test"), torch.cat([clusters, clusters_of(calibration)])
-        taken = offered.keys if test.origin == offered.origin else fitted[:0]
-        roles["test"] = unused(test, taken, clusters, "train, design or calibration")
-    return roles, bool(torch.isin(offered.keys, fitted).any())
-
-
-def held_out(run: run_folder.Run, data: DataSettings, role: str) -> LabelledRows:
-    columns = read_columns(run)
-    # Rows that support a claim must name their clusters, if the run's did.
-    data = replace(data, cluster_column=data.cluster_column or columns.cluster)
-    rows, notices = load_held_out(data, run.label_names, columns, role)
-    for notice in notices:
-        logger.warning("%s", notice)
-    return rows
-
-
-def unused(rows: LabelledRows, keys: Tensor, clusters: Tensor, roles: str) -> LabelledRows:
-    """The rows whose input is not among `keys`, and whose cluster is not among `clusters`."""
-    keep = ~torch.isin(rows.keys, keys)
-    if rows.clusters is not None:
-        keep &= ~torch.isin(rows.clusters, clusters)
-    kept, why = (
-        keep.nonzero()[:, 0],
-        f"{roles} rows" + " or share their clusters" * (rows.clusters is not None),
-    )
-    if not len(kept):
-        raise EexitError(f"All the rows of {rows.origin} are already {why}. Give fresh rows.")
-    if left_out := len(rows) - len(kept):
-        logger.info("Left out %d of the %d rows of %s: they are %s.", left_out, len(rows), rows.origin, why)
-    return select_rows(rows, kept)
-
-
 def check_roles(
     settings: MethodSettings, stored: dict[str, ExitOutputs], fresh: dict[str, LabelledRows]
 ) -> None:
     depths, has_groups = stored["calibration"].costs.depths, all(r.groups is not None for r in fresh.values())
     check_method(
-        settings, len(depths), len(stored.get("design", ())), len(fresh["calibration"]), has_groups, depths
+        settings,
+        len(depths),
+        len(stored.get("design", ())),
+        len(main_rows(fresh["calibration"])),
+        has_groups,
+        depths,
     )
 
 

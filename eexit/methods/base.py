@@ -49,6 +49,8 @@ class Rule(Record, ABC):
     """A row-wise state machine on the CPU. Offline routing and the live predictor both drive it."""
 
     name: ClassVar[str]
+    calibrated: ClassVar[tuple[str, ...]] = ()
+    """The fields that calibration sets. Each holds thresholds, and raising any keeps the guarantee."""
 
     schedule: tuple[int, ...]
     """The exits it reads, as increasing indices from 0. Every row stops at the last one."""
@@ -74,6 +76,22 @@ class Rule(Record, ABC):
             "change. Recalibrate with `eexit certify`, or use --method pathwise, whose policy is free."
         )
 
+    def stricter(self, other: Self) -> Self:
+        """A rule that keeps the guarantees of two calibrations of one method: it has the higher
+        thresholds.
+        """
+        if self.without_thresholds() != other.without_thresholds():
+            raise EexitError(
+                f"Inputs repeat, and the rule {self.name} cannot hold for both traffic and copies, since it "
+                "does not list its thresholds in `calibrated`. Say which they are with --data.repeats."
+            )
+        raised = {name: higher(getattr(self, name), getattr(other, name)) for name in self.calibrated}
+        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | raised)
+
+    def without_thresholds(self) -> dict[str, Any]:
+        """All of the rule that was settled before calibration, as plain data."""
+        return self.model_dump(exclude=set(self.calibrated))
+
     def notes(self, state: State) -> State:
         """What `observe` needs to know about stopped rows, besides their answers."""
         return {}
@@ -85,6 +103,16 @@ class Rule(Record, ABC):
     def groups_of(self, outputs: ExitOutputs) -> Sequence[str] | None:
         """The group under which each row is measured."""
         return outputs.rows.groups
+
+
+def higher(first: Any, second: Any) -> Any:
+    """The larger of two thresholds, or of each pair.
+
+    A name that one of two tables lacks stands for infinity.
+    """
+    if isinstance(first, dict):
+        return {name: max(value, second[name]) for name, value in first.items() if name in second}
+    return tuple(map(max, first, second)) if isinstance(first, tuple) else max(first, second)
 
 
 def fill_empty(sets: Tensor, scores: Tensor, on_empty: OnEmpty) -> Answer:

@@ -50,6 +50,7 @@ class SignalRule(Rule):
     """Return the top label of the first exit whose signal is above the threshold."""
 
     name: ClassVar[str] = "signal"
+    calibrated: ClassVar[tuple[str, ...]] = ("threshold",)
 
     signal: StoredSignal = Confidence()
     threshold: float
@@ -120,7 +121,8 @@ class FastYetSafe(SignalMethod):
     def losses(self, signal: Signal, chunk: Chunk) -> Tensor:
         """[rows, grid]."""
         by_exit = exit_losses(self.settings.risk.loss, chunk.logits[:, list(self.schedule)], chunk.labels)
-        return by_exit.gather(1, signal.first_above(chunk, self.schedule))
+        losses = by_exit.gather(1, signal.first_above(chunk, self.schedule))
+        return chunk.worst_if_leaked(losses, RISKS[self.settings.risk.loss][1])
 
     def calibrate(self, calibration: ExitOutputs) -> tuple[Rule, Claim]:
         settings, risk, signal = self.settings, self.settings.risk, self.signal(calibration.n_labels)

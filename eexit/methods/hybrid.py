@@ -1,6 +1,7 @@
 """Commit early to one label, or fall back on the pathwise set (Proposition 3 of arXiv 2610.20773)."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, ClassVar, Self
 
@@ -25,6 +26,7 @@ class HybridRule(PathRule):
     """Before the last exit, a row whose top probability is above the gate returns that label alone."""
 
     name: ClassVar[str] = "hybrid"
+    calibrated: ClassVar[tuple[str, ...]] = ("threshold", "gate")
 
     threshold: float
     gate: float
@@ -77,6 +79,9 @@ class Hybrid(Pathwise):
         """Under LTT both branches hold with high probability, so the whole does."""
         return self.settings.delta if self.settings.hybrid.control == "ltt" else None
 
+    def with_high_probability(self) -> Self:
+        return replace(self, settings=self.settings.updated(hybrid={"control": "ltt"}))
+
     def split(self) -> tuple[Fraction, Fraction, float | None]:
         """The gate's part of alpha, the sets' part, and each one's part of delta."""
         alpha, given = exact_level(self.settings.alpha), self.settings.hybrid.alpha_point
@@ -92,7 +97,7 @@ class Hybrid(Pathwise):
         """[rows, grid]. It ignores that a small set may stop the row first, which only removes commits."""
         wrong = chunk.logits[:, list(self.schedule)].argmax(-1) != chunk.labels[:, None]
         wrong[:, -1] = False
-        return wrong.gather(1, GATE.first_above(chunk, self.schedule))
+        return chunk.worst_if_leaked(wrong.gather(1, GATE.first_above(chunk, self.schedule)), True)
 
     def calibrate(self, calibration: ExitOutputs) -> tuple[PathRule, Claim]:
         (alpha_point, alpha_set, delta), control = self.split(), self.settings.hybrid.control

@@ -1,7 +1,7 @@
 """Exit rules that return one label, and Algorithm 1 of arXiv 2604.15764 to choose their threshold."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -13,7 +13,7 @@ from eexit.conformal.outputs import ExitOutputs
 from eexit.errors import EexitError
 from eexit.methods.base import Claim, Rule
 from eexit.methods.fast_yet_safe import SignalMethod, SignalRule
-from eexit.methods.method import Method
+from eexit.methods.method import NOT_STORED, Method
 from eexit.methods.signals import Signal
 
 NOT_CERTIFIED = (
@@ -63,8 +63,11 @@ class ExitRule(SignalMethod):
     options = ("schedule", "exit_rule")
     default_signal = "entropy"
 
-    design: ExitOutputs | None = None
-    train: ExitOutputs | None = None
+    design: ExitOutputs | None = field(default=None, metadata=NOT_STORED)
+    train: ExitOutputs | None = field(default=None, metadata=NOT_STORED)
+
+    def with_roles(self, outputs: Mapping[str, ExitOutputs]) -> Self:
+        return replace(self, design=outputs.get("design"), train=outputs.get("train"))
 
     def check(self, n_calibration: int, depths: tuple[int, ...] | None = None) -> None:
         self.settings.exit_rule.check()

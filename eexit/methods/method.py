@@ -1,15 +1,18 @@
 """A method is designed, then calibrated once into a rule and a claim."""
 
+import json
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self, get_type_hints
 
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from eexit.conformal.floors import beta_floor, dkw_floor
 from eexit.conformal.outputs import ExitOutputs
-from eexit.conformal.ranks import check_rows, order_statistic, rank_for
+from eexit.conformal.ranks import check_rows, order_statistic, rank_for, rows_needed
 from eexit.conformal.scores import UNSEEN
 from eexit.methods.base import Claim, CoverageFloor, Rule
 from eexit.methods.scoring import Scoring
@@ -19,6 +22,18 @@ EXCHANGEABLE = "New rows are exchangeable with the calibration rows; the floors 
 INDEPENDENT = "New rows and calibration rows are drawn independently from one distribution."
 FROZEN = "The weights, preprocessing, exits and scores stay as fingerprinted."
 ON_AVERAGE = "The guarantee is an average over rows, not a promise for one row, one label or one exit."
+UNSEEN_BY_BACKBONE = "The backbone was not trained or fine-tuned on the calibration rows."
+NOT_PICKED = (
+    "The run was not picked among several by its calibration rows, or by figures that follow from its "
+    "threshold. To compare runs, choose one and then recalibrate it on fresh rows."
+)
+EITHER_READING = (
+    "That is under one reading of the repeated inputs. If you know them to be real traffic or copies, say so "
+    "with --data.repeats."
+)
+KNOWN_LABELS = "Every true label is one of the model's labels."
+NOT_STORED = {"stored": False}
+"""Metadata for a field of a method that a run folder does not keep."""
 INFINITE = "Nothing is certified: the threshold is infinite, so every set holds all the model's labels."
 
 
@@ -38,7 +53,7 @@ class Method(ABC):
     """What its design found, for the claim."""
     search: dict[str, Any] = field(default_factory=dict)
     """What a search on the design role chose and estimated, for the claim."""
-    frontier: dict[str, Any] | None = None
+    frontier: dict[str, Any] | None = field(default=None, metadata=NOT_STORED)
 
     def check(self, n_calibration: int, depths: tuple[int, ...] | None = None) -> None:
         """Refuse settings that cannot work. `depths` is the blocks run by each exit, where known."""
@@ -48,8 +63,71 @@ class Method(ABC):
         """Make the choices that are this method's own. Of the calibration role it may know only the size."""
         return self
 
+    def with_roles(self, outputs: Mapping[str, ExitOutputs]) -> Self:
+        """The method with the train and design outputs, for one that reads them while it calibrates."""
+        return self
+
     @abstractmethod
-    def calibrate(self, calibration: ExitOutputs) -> tuple[Rule, Claim]: ...
+    def calibrate(self, calibration: ExitOutputs) -> tuple[Rule, Claim]:
+        """Set the thresholds on one sample of exchangeable rows."""
+
+    def certify(self, calibration: ExitOutputs) -> tuple[Rule, Claim]:
+        """Calibrate on a whole role, so that the claim holds for each of its samples.
+
+        No threshold covers a label that the model lacks. Issuing a certificate only when few such rows were
+        drawn would favour the lucky draws, so then the claim is made with high probability.
+        """
+        method = self.with_high_probability() if count_unseen(calibration) else self
+        rule, claim = method.calibrate(calibration.main)
+        if claim.certified and (second := calibration.second) is not None:
+            rule, claim = method.joined((rule, claim), method.calibrate(second))
+        if not claim.certified:
+            return rule, claim
+        assumptions = [*claim.assumptions, UNSEEN_BY_BACKBONE, NOT_PICKED]
+        if claim.rank and claim.n_calibration < rows_needed(self.settings.alpha, self.settings.delta):
+            assumptions.append(KNOWN_LABELS)  # So few rows can easily hold none of the unknown labels.
+        return rule, claim.model_copy(update={"assumptions": unique(tuple(assumptions))})
+
+    def with_high_probability(self) -> Self:
+        """The method with a claim that holds for all but a share delta of the calibration draws."""
+        return replace(self, settings=replace(self.settings, guarantee="high_probability"))
+
+    def joined(self, main: tuple[Rule, Claim], second: tuple[Rule, Claim]) -> tuple[Rule, Claim]:
+        """One rule and claim from the calibrations on a role's two samples."""
+        rule, claims = main[0].stricter(second[0]), (main[1], second[1])
+        samples = [each.model_dump(include={"n_calibration", "rank", "threshold"}) for each in claims]
+        thresholds = [claim.threshold for own, claim in (main, second) if own == rule]
+        floors = [claim.coverage_floor for claim in claims if claim.coverage_floor]
+        changes = {
+            "threshold": thresholds[0]
+            if thresholds
+            else main[1].threshold and getattr(rule, "threshold", None),
+            "coverage_floor": min(floors, key=lambda floor: floor.beta) if len(floors) == 2 else None,
+            "warnings": main[1].warnings
+            if rule == main[0]
+            else unique(main[1].warnings + second[1].warnings),
+            "details": self.joined_details(rule, *claims) | {"samples": samples},
+        }
+        if not second[1].certified:
+            statement = f"{second[1].statement} {EITHER_READING}"
+            changes |= {"certified": False, "statement": statement, "assumptions": ()}
+        return rule, main[1].model_copy(update=changes)
+
+    def joined_details(self, rule: Rule, main: Claim, second: Claim) -> dict[str, Any]:
+        """The main claim's details, with the joined rule's thresholds."""
+        return main.details | {name: getattr(rule, name) for name in rule.calibrated if name in main.details}
+
+    def stored(self) -> dict[str, Any]:
+        """Every choice, as plain data from which `restored` makes the method again."""
+        return {
+            name: json.loads(adapter.dump_json(getattr(self, name)))
+            for name, adapter in stored_fields(type(self)).items()
+        }
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Self:
+        adapters = stored_fields(cls)
+        return cls(**{name: adapters[name].validate_python(value) for name, value in stored.items()})
 
     @property
     def rank_delta(self) -> float | None:
@@ -64,13 +142,16 @@ class Method(ABC):
     def coverage_statement(self, scope: str = "") -> str:
         level, delta = f"{1 - self.settings.alpha:.12g}", self.rank_delta
         statement = f"returned set holds the true label with probability at least {level}{scope}."
-        return f"The {statement}" if delta is None else f"{with_probability(delta)}, the {statement}"
+        if delta is None:
+            return f"The {statement} That is on average over calibration draws."
+        return f"{with_probability(delta)}, the {statement}"
 
     def claim(self, calibration: ExitOutputs, warnings: tuple[str, ...] = (), **parts: Any) -> Claim:
         """A claim with the fields that every method fills alike."""
         if unseen := count_unseen(calibration):
             warnings += (
-                f"{unseen} calibration rows have a label that the model lacks. They count as misses.",
+                f"{unseen} calibration rows have a label that the model lacks. They count as misses, and "
+                "no set will ever hold such a label.",
             )
         sampling = EXCHANGEABLE if self.rank_delta is None else INDEPENDENT
         common: dict[str, Any] = {
@@ -98,6 +179,17 @@ class Method(ABC):
             threshold=threshold,
             coverage_floor=self.floor(n, rank) if certified else None,
         )
+
+
+def stored_fields(method: type[Method]) -> dict[str, TypeAdapter[Any]]:
+    hints = get_type_hints(method)
+    return {
+        each.name: TypeAdapter(hints[each.name]) for each in fields(method) if each.metadata != NOT_STORED
+    }
+
+
+def unique(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))
 
 
 def with_probability(delta: float) -> str:

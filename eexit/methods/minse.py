@@ -37,6 +37,7 @@ class MinSERule(Rule):
     """
 
     name: ClassVar[str] = "minse"
+    calibrated: ClassVar[tuple[str, ...]] = ("thresholds",)
 
     thresholds: tuple[float, ...]
     eta: float

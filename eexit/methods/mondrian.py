@@ -15,8 +15,8 @@ from eexit.conformal.outputs import ExitOutputs, Rows
 from eexit.conformal.ranks import order_statistic, rank_for, rows_needed
 from eexit.conformal.scores import UNSEEN
 from eexit.errors import EexitError
-from eexit.methods.base import Answer, Claim, State, fill_empty, prefer_members
-from eexit.methods.method import FROZEN, count_unseen
+from eexit.methods.base import Answer, Claim, Rule, State, fill_empty, prefer_members
+from eexit.methods.method import FROZEN, KNOWN_LABELS, count_unseen
 from eexit.methods.pathwise import ANY_POLICY, PathRule, Pathwise
 
 logger = logging.getLogger("eexit")
@@ -25,7 +25,7 @@ UNSEEN_GROUP = "(a label that the model lacks)"
 ASSUMPTIONS = (
     "Within each group, new rows and calibration rows are exchangeable; the floors and a high-probability "
     "guarantee need them independent too. The groups' shares may change.",
-    "Every true label is one of the model's labels.",
+    KNOWN_LABELS,
     FROZEN,
     "Coverage is an average over a group's rows, not a promise for one row or one exit.",
 )
@@ -40,6 +40,7 @@ class LabelMondrianRule(PathRule):
     """Each candidate label is held to its own threshold."""
 
     name: ClassVar[str] = "mondrian_label"
+    calibrated: ClassVar[tuple[str, ...]] = ("thresholds",)
 
     thresholds: dict[str, float]
     """In the order of the labels."""
@@ -64,6 +65,7 @@ class GroupMondrianRule(PathRule):
     """Each row is held to the threshold of its group. A group without one gets every label."""
 
     name: ClassVar[str] = "mondrian_group"
+    calibrated: ClassVar[tuple[str, ...]] = ("thresholds",)
 
     thresholds: dict[str, float]
 
@@ -134,6 +136,18 @@ class GroupMondrian(Pathwise):
             warnings=(self.infinite_warning(infinite, delta),) if infinite else (),
             details={"groups": groups},
         )
+
+    def joined_details(self, rule: Rule, main: Claim, second: Claim) -> dict[str, Any]:
+        """Each group takes the higher of its two thresholds, and the lower of its two floors."""
+        groups = {}
+        for name, group in main.details["groups"].items():
+            other = second.details["groups"].get(name, {"threshold": math.inf, "coverage_floor": None})
+            floors = [each["coverage_floor"] for each in (group, other)]
+            groups[name] = group | {
+                "threshold": max(group["threshold"], other["threshold"]),
+                "coverage_floor": min(floors, key=lambda floor: floor["beta"]) if all(floors) else None,
+            }
+        return main.details | {"groups": groups}
 
     def problem(self, groups: int, infinite: int, unseen: int) -> str | None:
         """Why the guarantee fails. "Every label" covers a row only if the model has its label."""

@@ -103,6 +103,7 @@ class PathwiseRule(PathRule):
     """One threshold for every row and label."""
 
     name: ClassVar[str] = "pathwise"
+    calibrated: ClassVar[tuple[str, ...]] = ("threshold",)
 
     threshold: float
 

@@ -2,13 +2,13 @@
 
 import math
 from fractions import Fraction
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from eexit.conformal.outputs import ExitOutputs, Rows
-from eexit.conformal.ranks import conformal_rank, exact_level, order_statistic, rows_needed
+from eexit.conformal.ranks import exact_level, order_statistic, rank_for, rows_needed
 from eexit.conformal.scores import set_sizes
 from eexit.methods.base import Answer, Claim, Rule, State, fill_empty, is_eligible
 from eexit.methods.method import INFINITE, Method, count_unseen
@@ -20,6 +20,7 @@ class PerExitRule(Rule):
     """Return the first exit's own set that is within the budget."""
 
     name: ClassVar[str] = "per_exit"
+    calibrated: ClassVar[tuple[str, ...]] = ("thresholds",)
 
     thresholds: tuple[float, ...]
     budget: int = 1
@@ -63,13 +64,15 @@ class Bonferroni(Method):
         return True, self.coverage_statement(", by a union bound over the exits")
 
     def calibrate(self, calibration: ExitOutputs) -> tuple[Rule, Claim]:
-        rank = conformal_rank(len(calibration), self.level())
+        delta = self.rank_delta and self.rank_delta / len(self.schedule)
+        rank = rank_for(len(calibration), self.level(), delta)
         scores = self.scoring.of_true_labels(calibration, self.schedule)
         thresholds = tuple(order_statistic(column, rank) for column in scores.T)
         infinite = [math.isinf(threshold) for threshold in thresholds]
         void = all(infinite) or (any(infinite) and count_unseen(calibration) > 0)
         certified, statement = (False, INFINITE) if void else self.verdict()
-        short = f"A level of {float(self.level()):.3g} at each exit needs {rows_needed(self.level())} rows."
+        needed = rows_needed(self.level(), delta)
+        short = f"A level of {float(self.level()):.3g} at each exit needs {needed} rows."
         return self.rule(thresholds), self.claim(
             calibration,
             certified=certified,
@@ -87,6 +90,9 @@ class Naive(Bonferroni):
 
     def level(self) -> Fraction:
         return exact_level(self.settings.alpha)
+
+    def with_high_probability(self) -> Self:
+        return self
 
     def verdict(self) -> tuple[bool, str]:
         worst = min(1, len(self.schedule) * self.settings.alpha)

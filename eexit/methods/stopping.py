@@ -54,6 +54,7 @@ class GatedRule(Rule):
     """Return the set of the exit at which the gate stops the row. Its size has no cap."""
 
     name: ClassVar[str] = "gated"
+    calibrated: ClassVar[tuple[str, ...]] = ("threshold",)
 
     threshold: float
     gate: Gate = Gate()

@@ -36,6 +36,7 @@ class TightRule(PathRule):
     """It stops and answers as the pathwise rule does, but covers under its own budget alone."""
 
     name: ClassVar[str] = "tight"
+    calibrated: ClassVar[tuple[str, ...]] = ("threshold",)
 
     threshold: float
 

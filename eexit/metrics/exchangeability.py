@@ -3,9 +3,11 @@
 from typing import Any
 
 from eexit.conformal.exchangeability import LEVEL, confidence, coverage_p, label_free_scores, two_sample_p
-from eexit.conformal.outputs import ExitOutputs
+from eexit.conformal.outputs import BY_ROW, LEAKED, SECOND, ExitOutputs
 from eexit.methods.base import Claim, Rule
 from eexit.metrics.routed import measure
+
+CHIEF_FIGURES = ("n_test", "coverage", "set_size", "accuracy", "flops_fraction")
 
 
 def check_exchangeability(
@@ -29,5 +31,14 @@ def check_exchangeability(
 def measure_and_check(
     rule: Rule, claim: Claim, calibration: ExitOutputs, test: ExitOutputs
 ) -> dict[str, Any]:
+    """The figures of the test role's main sample, the check, and the chief figures of its other samples."""
     metrics = measure(rule, test)
-    return metrics | {"exchangeability": check_exchangeability(claim, calibration, test, metrics["coverage"])}
+    metrics["exchangeability"] = check_exchangeability(
+        claim, calibration.main, test.main, metrics["coverage"]
+    )
+    others = {"new_inputs": test.marked(SECOND) & ~test.marked(LEAKED), "by_row": test.marked(BY_ROW)}
+    for name, kept in others.items():
+        if kept.any():
+            figures = measure(rule, test.select(kept))
+            metrics[name] = {key: figures[key] for key in CHIEF_FIGURES}
+    return metrics

@@ -91,6 +91,7 @@ def by_group(groups: Sequence[str], results: Tensor) -> dict[str, dict[str, floa
 
 def measure(rule: Rule, outputs: ExitOutputs) -> dict[str, Any]:
     """The contents of metrics.json: the standard figures, the method's own, and figures by group."""
+    outputs = outputs.main
     # The outputs are whole here, so under DDP there is nothing to wait for from other processes.
     metrics = RoutedMetrics(rule, outputs.costs, sync_on_compute=False)
     names, shared = list[str](), len(BY_GROUP)

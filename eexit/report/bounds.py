@@ -5,7 +5,7 @@ from typing import Any
 
 from eexit.report.details import Section
 from eexit.report.page import Block, Folded, Heading, Paragraph, Table
-from eexit.run.certificate import Bound, Certificate
+from eexit.run.certificate import SAME_SOURCE, Bound, Certificate
 
 SHOWN = {
     "clopper_pearson": "Clopper-Pearson",
@@ -36,6 +36,8 @@ def bound_sections(certificate: Certificate, metrics: dict[str, Any]) -> list[Se
         for bound in bounds
         if (bound.name, bound.role) == ("equation_2", "train")
     ]
+    if rows and certificate.population != SAME_SOURCE:
+        rows.append(("population", certificate.population))
     return [("Error of the best label, under this policy only and on rows like these", rows)] if rows else []
 
 
@@ -59,6 +61,7 @@ def bound_blocks(certificate: Certificate) -> list[Block]:
     blocks: list[Block] = [
         Heading("Bounds on the error"),
         Paragraph(note, "note"),
+        Paragraph(f"Population: {certificate.population}", "note"),
         Table(COLUMNS, list(map(bound_row, overall))),
     ]
     if by_exit := [bound_row(bound) for bound in certificate.bounds if bound.exit is not None]:

@@ -10,8 +10,8 @@ from eexit.report.engines import engine_sections
 from eexit.report.frontier import frontier_blocks
 from eexit.report.page import Block, Bullets, Heading, Paragraph, Table, Tiles, render
 from eexit.report.search import frontier_sections, search_sections, verdict_sections
-from eexit.report.summary import drift_warning
-from eexit.run.certificate import Certificate
+from eexit.report.summary import data_lines, drift_warning, other_samples
+from eexit.run.certificate import SAME_SOURCE, Certificate
 
 EXCHANGEABLE = (
     "Exchangeable means that a new row could as well have been a calibration row: the same source, period "
@@ -73,9 +73,11 @@ def guarantee_blocks(certificate: Certificate) -> list[Block]:
         least = int(1000 * floor.beta) / 10
         text = (
             f"This rests on {certificate.n_calibration:,} calibration rows, which may have been lucky. With "
-            f"{100 * (1 - floor.delta):g}% confidence, this very model covers at least {least}% of new rows."
+            f"{100 * (1 - floor.delta):g}% confidence, this very model covers at least {least}% of "
         )
-        blocks.append(Paragraph(text))
+        whom = "new rows." if certificate.population == SAME_SOURCE else "the rows of the population below."
+        blocks.append(Paragraph(text + whom))
+    blocks.append(Paragraph(f"Population: {certificate.population}"))
     blocks += [Heading("It assumes", 3), Bullets(certificate.assumptions)]
     explained = any("exchangeable" in assumption for assumption in certificate.assumptions)
     return blocks + [Paragraph(EXCHANGEABLE, "note")] * explained
@@ -83,7 +85,12 @@ def guarantee_blocks(certificate: Certificate) -> list[Block]:
 
 def warning_blocks(certificate: Certificate, metrics: dict[str, Any]) -> list[Block]:
     warnings = [*filter(None, [drift_warning(metrics)]), *certificate.warnings]
-    return [Heading("Warnings"), *(Paragraph(text, "warning") for text in warnings)] if warnings else []
+    blocks: list[Block] = []
+    if warnings:
+        blocks += [Heading("Warnings"), *(Paragraph(text, "warning") for text in warnings)]
+    if lines := data_lines(certificate):
+        blocks += [Heading("About the data"), Table((), lines)]
+    return blocks
 
 
 def saving_blocks(metrics: dict[str, Any], diagnostics: dict[str, Any]) -> list[Block]:
@@ -104,12 +111,16 @@ def saving_blocks(metrics: dict[str, Any], diagnostics: dict[str, Any]) -> list[
         "Compute is counted in FLOPs, exit heads included; eexit bench measures time."
     )
     verdicts = [Paragraph(text, "warning") for _, rows in verdict_sections(diagnostics) for _, text in rows]
-    return [Heading("What it saves"), Tiles(tiles), Paragraph(note, "note"), *verdicts]
+    others = [Paragraph(f"{name.capitalize()}: {text}.") for name, text in other_samples(metrics)]
+    return [Heading("What it saves"), Tiles(tiles), Paragraph(note, "note"), *others, *verdicts]
 
 
 def calibration_section(certificate: Certificate) -> Section:
     rows = [("method", certificate.method), ("rows", f"{certificate.n_calibration:,}")]
-    if certificate.rank and certificate.threshold is not None:
+    if samples := certificate.details.get("samples"):
+        sizes = " and ".join(f"{sample['n_calibration']:,}" for sample in samples)
+        rows.append(("repeats", f"calibrated on two samples, of {sizes} rows; the higher threshold counts"))
+    elif certificate.rank and certificate.threshold is not None:
         rows.append(("threshold", f"{certificate.threshold:.4f}, the score of rank {certificate.rank:,}"))
     if floor := certificate.coverage_floor:
         text = f"{floor.beta:.3f} (Beta), {floor.dkw:.3f} (DKW), with probability {1 - floor.delta:g}"

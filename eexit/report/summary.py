@@ -8,11 +8,15 @@ from eexit.report.bounds import bound_sections
 from eexit.report.details import Section, group_sections, method_sections
 from eexit.report.engines import describe_engine, engine_sections
 from eexit.report.search import search_sections, verdict_sections
-from eexit.run.certificate import Certificate
+from eexit.run.certificate import Certificate, Scope
 from eexit.run.folder import METRICS, REPORT, Run
 from eexit.run.sealing import read_json, read_sealed
 
 SIGNS = {"scores": "their lengths or the model's confidence differ", "coverage": "too few are covered"}
+OTHER_SAMPLES = {
+    "new_inputs": "one of each input that did not fit the model",
+    "by_row": "all rows of the test clusters, so that large clusters count more. This is not guaranteed",
+}
 RECALIBRATE = "The guarantee may not hold for them. Calibrate on rows like those that you will serve."
 
 
@@ -21,10 +25,36 @@ def guarantee_section(certificate: Certificate) -> Section:
     if floor := certificate.coverage_floor:
         text = f"{floor.beta:.3f} (Beta), {floor.dkw:.3f} (DKW), with probability {1 - floor.delta:g}"
         lines.append(("coverage floor", text))
+        lines.append(("population", certificate.population))
     lines.append(("calibration", f"{certificate.method} on {certificate.n_calibration} rows"))
     lines += [("assumes", assumption) for assumption in certificate.assumptions[:1]]
     lines += [("warning", warning) for warning in certificate.warnings]
+    lines += data_lines(certificate)
     return "Guaranteed" if certificate.certified else "NOT CERTIFIED", lines
+
+
+def data_lines(scope: Scope) -> list[tuple[str, str]]:
+    """The overlap between the roles, and the notices about the data."""
+    counts = ", ".join(
+        f"{count:,} {name.replace('_in_', ' rows in ')}" for name, count in scope.overlap.items()
+    )
+    overlap = [("same inputs", counts)] if counts else []
+    return [*overlap, *(("note", notice) for notice in scope.notices)]
+
+
+def scope_section(scope: Scope) -> Section:
+    warnings = [("warning", warning) for warning in scope.model_warnings + scope.data_warnings]
+    return "The certificate is about", [("population", scope.population), *warnings, *data_lines(scope)]
+
+
+def other_samples(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    """The figures of the test role's further samples."""
+    line = "coverage {coverage:.3f}, set size {set_size:.2f}, accuracy {accuracy:.3f} on {n_test:,} rows"
+    return [
+        (name.replace("_", " "), f"{line.format(**metrics[name])}: {meaning}")
+        for name, meaning in OTHER_SAMPLES.items()
+        if name in metrics
+    ]
 
 
 def drift_warning(metrics: dict[str, Any]) -> str | None:
@@ -41,6 +71,7 @@ def measured_sections(metrics: dict[str, Any]) -> list[Section]:
         ("mean set size", f"{metrics['set_size']:.2f} ({metrics['singleton_rate']:.0%} have one label)"),
         ("accuracy", f"{metrics['accuracy']:.3f} (last exit alone {metrics['accuracy_by_exit'][-1]:.3f})"),
     ]
+    measured += other_samples(metrics)
     if warning := drift_warning(metrics):
         measured.append(("WARNING", warning))
     saved = [

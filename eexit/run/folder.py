@@ -15,8 +15,9 @@ from torch import Tensor
 
 from eexit.errors import EexitError
 from eexit.files import atomic, leftovers, to_json, write_text
-from eexit.methods import RULES
+from eexit.methods import METHODS, RULES
 from eexit.methods.base import Rule
+from eexit.methods.method import Method
 from eexit.methods.settings import SETTINGS, MethodSettings
 from eexit.methods.stochastic import StochasticRule
 from eexit.run.certificate import Bound, Certificate
@@ -25,6 +26,8 @@ from eexit.run.sealing import CERTIFICATE, check_files, is_export, read_json, re
 CHECKPOINTS = "checkpoints"
 CLUSTERS = "clusters"
 """In the rows file, beside the roles: the clusters of the train and design rows."""
+SEEN = "seen."
+"""In the rows file, before a role's name: the hashes of what the model saw of its rows."""
 CONFIG = "config.yaml"
 DIAGNOSTICS = "diagnostics.json"
 GENERATION = "generation.json"
@@ -89,8 +92,14 @@ def sole_writer(folder: Path) -> Iterator[None]:
         yield
 
 
-def write_rows(folder: Path, keys_by_role: dict[str, Tensor], clusters: Tensor | None = None) -> None:
+def write_rows(
+    folder: Path,
+    keys_by_role: dict[str, Tensor],
+    clusters: Tensor | None = None,
+    seen: Mapping[str, Tensor] | None = None,
+) -> None:
     stored = keys_by_role | ({CLUSTERS: clusters} if clusters is not None and len(clusters) else {})
+    stored |= {SEEN + role: keys.unique() for role, keys in (seen or {}).items()}
     with atomic(folder / ROWS) as scratch:
         scratch.write_bytes(safetensors.torch.save({role: keys.clone() for role, keys in stored.items()}))
 
@@ -113,10 +122,12 @@ def write_rule(
     label_names: Sequence[str],
     settings: MethodSettings,
     engines: Mapping[str, EngineRule] | None = None,
+    method: Method | None = None,
 ) -> None:
     stored = stored_rule(rule) | {
         "labels": list(label_names),
         "settings": json.loads(SETTINGS.dump_json(settings)),
+        "method": method and {"name": method.name, "choices": method.stored()},
         "engines": {
             key: stored_rule(each.rule) | {"probe_logits": each.probe_logits}
             for key, each in (engines or {}).items()
@@ -143,6 +154,12 @@ class Run:
     """As they were asked for, before any choice on the design role."""
     engines: Mapping[str, EngineRule] = field(default_factory=dict)
     """By the key of each of `certificate.engines`."""
+
+    @property
+    def method(self) -> Method | None:
+        """The method as the design role left it. Format 1 did not store it."""
+        stored = read_json(self.folder / RULE).get("method")
+        return stored and METHODS[stored["name"]].restored(stored["choices"])
 
     def served_by(self, key: str) -> Self | None:
         """The run with that engine's claim and rule in place of its own; None if it was not calibrated."""
@@ -189,7 +206,12 @@ class Run:
 
     def keys_by_role(self) -> dict[str, Tensor]:
         stored = safetensors.torch.load_file(self.folder / ROWS)
-        return {role: keys for role, keys in stored.items() if role != CLUSTERS}
+        return {role: keys for role, keys in stored.items() if role != CLUSTERS and SEEN not in role}
+
+    def seen_by_role(self) -> dict[str, Tensor]:
+        """The hashes of the tokens or pixels of each role's rows. Format 1 did not store them."""
+        stored = safetensors.torch.load_file(self.folder / ROWS)
+        return {role.removeprefix(SEEN): keys for role, keys in stored.items() if SEEN in role}
 
     def fitted_clusters(self) -> Tensor:
         return safetensors.torch.load_file(self.folder / ROWS).get(

@@ -9,24 +9,52 @@ from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from eexit.conformal.draws import position_keys
-from eexit.conformal.outputs import Costs, ExitOutputs, Rows
+from eexit.conformal.outputs import MAIN, Costs, ExitOutputs, Rows
 from eexit.conformal.scores import UNSEEN
 from eexit.errors import EexitError
 from eexit.files import atomic
 from eexit.run.arrays import Array, as_numpy, memory_arrays, stored_arrays, write_array
+from eexit.run.certificate import Scope
 
 logger = logging.getLogger("eexit")
 
 ROLES = ("train", "design", "calibration", "test")
-ROLE_ARRAYS = ("logits", "labels", "groups", "keys", "unseen", "costs", "full_costs")
-SHARED_ARRAYS = ("costs", "head_costs", "depths", "n_blocks", "label_names")
+ROLE_ARRAYS = ("logits", "labels", "groups", "keys", "unseen", "costs", "full_costs", "marks")
+SHARED_ARRAYS = ("costs", "head_costs", "depths", "n_blocks", "label_names", "scope")
 KNOWN = (*SHARED_ARRAYS, *(f"{role}_{part}" for role in ROLES for part in ROLE_ARRAYS))
 KINDS = {"iu": "integers", "iuf": "numbers", "f": "floats", "b": "booleans", "Uiub": "strings or integers"}
 
 Source = str | Path | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class BinaryLogits:
+    """One column with the log-odds of the second label, read as two logits."""
+
+    array: Array
+
+    @property
+    def name(self) -> str:
+        return self.array.name
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.array.shape[:2], 2)
+
+    def split(self, rows: int, /) -> Iterator[Tensor]:
+        return (torch.cat([-odds.clamp(min=0), odds.clamp(max=0)], -1) for odds in self.array.split(rows))
+
+
+def two_columns(array: Array) -> Array | BinaryLogits:
+    return BinaryLogits(array) if len(array.shape) == 3 and array.shape[2] == 1 else array
 
 
 @dataclass(frozen=True)
@@ -55,12 +83,12 @@ class Reader:
             value = np.atleast_1d(values)[tuple(first)]
             raise EexitError(f"{self.arrays[name].name}: {unit} {first[0]} holds {value}, and {wanted}.")
 
-    def logits(self, role: str) -> Array:
-        array, first = self.require(f"{role}_logits"), self.require("calibration_logits")
+    def logits(self, role: str) -> Array | BinaryLogits:
+        array, first = (two_columns(self.require(f"{name}_logits")) for name in (role, "calibration"))
         if len(array.shape) != 3 or min(array.shape) < 1 or array.shape[2] < 2:
             raise EexitError(
                 f"{array.name} has shape {list(array.shape)}. It must be [rows, exits, labels], with at "
-                "least one row, one exit and two labels."
+                "least one row and one exit. For two labels, one column of log-odds will do."
             )
         if array.shape[1:] != first.shape[1:]:
             raise EexitError(
@@ -124,6 +152,14 @@ class Reader:
             costs = replace(costs, backbone=backbone, full=torch.from_numpy(full))
         return costs
 
+    def marks(self, role: str) -> Tensor | None:
+        if f"{role}_marks" not in self.arrays:
+            return None
+        marks = self.by_row(role, "marks", "iu")
+        if not (marks & MAIN).any():
+            raise EexitError(f"{self.arrays[f'{role}_marks'].name} marks no row as one of the main sample.")
+        return torch.from_numpy(marks.astype(np.uint8))
+
     def label_names(self, n_labels: int) -> tuple[str, ...]:
         if "label_names" not in self.arrays:
             return tuple(map(str, range(n_labels)))
@@ -133,17 +169,31 @@ class Reader:
         return tuple(names)
 
 
-def check_kind(array: Array, kinds: str) -> None:
+def check_kind(array: Array | BinaryLogits, kinds: str) -> None:
     if array.dtype.kind not in kinds:
         raise EexitError(f"{array.name} holds {array.dtype} values, and it must hold {KINDS[kinds]}.")
 
 
+def open_arrays(source: Source) -> Reader:
+    if isinstance(source, Mapping):
+        return Reader(memory_arrays(source), "The mapping of arrays")
+    return Reader(stored_arrays(Path(source)), str(source))
+
+
+def read_scope(source: Source) -> Scope | None:
+    """What the run that wrote these logits knew of their rows. None for logits from elsewhere."""
+    reader = open_arrays(source)
+    if "scope" not in reader.arrays:
+        return None
+    try:
+        return Scope.model_validate_json(str(reader.read("scope", "Uiub", (), "one text")))
+    except ValidationError as error:
+        raise EexitError(f"{reader.arrays['scope'].name} is not as eexit wrote it. Leave it out.") from error
+
+
 def read_outputs(source: Source) -> tuple[dict[str, ExitOutputs], tuple[str, ...]]:
     """Each role's outputs, and the label names. The logits stay where they are until they are iterated."""
-    if isinstance(source, Mapping):
-        reader = Reader(memory_arrays(source), "The mapping of arrays")
-    else:
-        reader = Reader(stored_arrays(Path(source)), str(source))
+    reader = open_arrays(source)
     _, n_exits, n_labels = reader.logits("calibration").shape
     if ignored := [name for name in reader.arrays if name not in KNOWN]:
         logger.warning(
@@ -154,7 +204,7 @@ def read_outputs(source: Source) -> tuple[dict[str, ExitOutputs], tuple[str, ...
         if any(f"{role}_{part}" in reader.arrays for part in ROLE_ARRAYS):
             logits, labels = reader.logits(role), reader.labels(role, n_labels)
             rows, costs = reader.rows(role, len(labels)), reader.costs(role, len(labels), n_exits)
-            outputs[role] = ExitOutputs(logits.name, logits, labels, rows, costs, names)
+            outputs[role] = ExitOutputs(logits.name, logits, labels, rows, costs, names, reader.marks(role))
     return outputs, names
 
 
@@ -168,16 +218,21 @@ def small_arrays(outputs: Mapping[str, ExitOutputs], label_names: Sequence[str])
         yield f"{role}_keys", rows.rows.keys
         yield f"{role}_costs", rows.costs.backbone.expand(len(rows), -1)
         yield f"{role}_full_costs", rows.costs.full.expand(len(rows))
+        if rows.marks is not None:
+            yield f"{role}_marks", rows.marks
         if rows.rows.groups is not None:
             yield f"{role}_groups", list(rows.rows.groups)
 
 
-def write_outputs(path: Path, outputs: Mapping[str, ExitOutputs], label_names: Sequence[str]) -> None:
+def write_outputs(
+    path: Path, outputs: Mapping[str, ExitOutputs], label_names: Sequence[str], scope: Scope | None = None
+) -> None:
     """Write a file from which `read_outputs` gives the same outputs back."""
     with atomic(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         for role, rows in outputs.items():
             parts = map(as_numpy, rows.logits.split(rows.chunk_rows))
             write_array(archive, f"{role}_logits", tuple(rows.logits.shape), parts)
-        for name, value in small_arrays(outputs, label_names):
+        described = [("scope", scope.model_dump_json())] if scope else []
+        for name, value in (*small_arrays(outputs, label_names), *described):
             values = as_numpy(value) if isinstance(value, Tensor) else np.asarray(value)
             write_array(archive, name, values.shape, [values])

@@ -59,7 +59,12 @@ def exit_outputs(
         logits = collect(compute, batches, name)
     costs = (flops or FlopsModel(model)).costs(lengths)
     return ExitOutputs(
-        f"The logits of the {name} rows", logits, rows.labels, Rows(rows.keys, rows.groups), costs
+        f"The logits of the {name} rows",
+        logits,
+        rows.labels,
+        Rows(rows.keys, rows.groups),
+        costs,
+        marks=rows.marks,
     )
 
 

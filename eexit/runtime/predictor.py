@@ -43,7 +43,7 @@ class Predictor(Streaming):
         If they are exchangeable, it ever raises its alarm with probability at most `level`.
         """
         calibration, first = (
-            read_outputs(self.run.folder / LOGITS)[0]["calibration"],
+            read_outputs(self.run.folder / LOGITS)[0]["calibration"].main,
             self.run.rule.schedule[0],
         )
         confidences = calibration.gather(lambda chunk: confidence(chunk.logits[:, [first]]))

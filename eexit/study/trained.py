@@ -23,7 +23,6 @@ from eexit.errors import EexitError
 from eexit.files import atomic, fingerprint_value, plain, to_json, write_text
 from eexit.jobs.fit import held_out_outputs
 from eexit.jobs.head_complexity import head_complexity
-from eexit.jobs.rows import select_rows
 from eexit.jobs.training import Training
 from eexit.methods.settings import MethodSettings
 from eexit.models import MultiExitModel
@@ -82,7 +81,7 @@ class Trained(Source):
         for stage in stages:
             features = job.run(stage, scratch if any(each.trains_backbone for each in stages) else self.cache)
         outputs = held_out_outputs(job, roles, features)
-        sample = select_rows(train, torch.arange(min(len(train), self.cell.train_sample)))
+        sample = train.select(torch.arange(min(len(train), self.cell.train_sample)))
         outputs["train"] = exit_outputs(model, sample, "train", settings.eval_batch_size, features, flops)
         complexity = head_complexity(model, train, features, settings.eval_batch_size)
         write_text(self.folder / f"{seed}.json", to_json(asdict(complexity)))

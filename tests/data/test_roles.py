@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from eexit.conformal.scores import UNSEEN
+from eexit.data.repeats import count_overlap
 from eexit.data.roles import describe_roles, load_held_out, load_roles
 from eexit.data.rows import ROLES, Columns
 from eexit.data.settings import DataSettings
@@ -95,7 +96,7 @@ def test_duplicates_across_roles_are_counted(table):
     roles = load(
         train=table("a.csv"), design=table("b.csv"), calibration=table("c.csv"), test=table("x/a.csv", 7)
     )
-    assert noted(roles, "7 of test in train")
+    assert count_overlap({role: rows.keys for role, rows in roles.rows.items()}) == {"test_in_train": 7}
     assert describe_roles(roles).splitlines()[5].split() == ["test", "7", "2", "x/a.csv"]
 
 

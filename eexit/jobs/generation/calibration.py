@@ -23,10 +23,11 @@ STATEMENT = (
     "With probability at least {confidence:g} over the {n} calibration prompts, adaptive mode's mean "
     "disagreement with this run's full model is at most {level:g}. Disagreement is the token edit distance "
     "between two greedy continuations of up to {settings.new_tokens} tokens, over the longer one's length. "
-    "The mean is over new prompts that are the first 1 to {settings.prompt_tokens} tokens, at random, of "
-    "independent documents from the calibration documents' source. Nothing is promised of one continuation, "
-    "of other prompts or lengths, or of sampling."
+    "The mean is over new prompts that are {prompts} independent documents from the calibration documents' "
+    "source. Nothing is promised of one continuation, of other prompts or lengths, or of sampling."
 )
+OPENINGS = "the first 1 to {tokens} tokens, at random, of"
+WHOLE = "whole, and have at most {tokens} tokens:"
 
 
 def disagreement(tokens: Sequence[int], full: Sequence[int]) -> float:
@@ -104,7 +105,10 @@ def certify_level(
     index = last_of_leading([p_value(found, level) <= settings.delta for found in tested])
     if index is None:
         return Level(disagreement=level, certified=False, statement=refusal(level, tested, n, settings.delta))
-    statement = STATEMENT.format(confidence=1 - settings.delta, n=n, level=level, settings=settings)
+    prompts = (WHOLE if settings.whole_prompts else OPENINGS).format(tokens=settings.prompt_tokens)
+    statement = STATEMENT.format(
+        confidence=1 - settings.delta, n=n, level=level, settings=settings, prompts=prompts
+    )
     return Level(
         disagreement=level,
         certified=True,

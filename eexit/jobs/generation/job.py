@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
@@ -128,7 +129,8 @@ def within_context(settings: GenerationSettings, context: int) -> GenerationSett
 def choose(model: ExitDecoder, tokens: Tokens, settings: GenerationSettings, seed: int) -> Choices:
     def traced(role: str) -> Trace:
         most, longest = getattr(settings, f"{role}_prompts"), settings.prompt_tokens
-        sizes, start = prompts.lengths(longest, role, seed), model.decoder.shape.start_token
+        sizes = repeat(longest) if settings.whole_prompts else prompts.lengths(longest, role, seed)
+        start = model.decoder.shape.start_token
         cut = prompts.passages(tokens[role], most, sizes, longest, start)
         logger.info("Generating from %d %s prompts.", len(cut), role)
         return trace(model, cut, settings.new_tokens, settings.batch_size, role)
@@ -160,6 +162,14 @@ def kept(folder: Path, model: ExitDecoder, settings: GenerationSettings) -> Choi
 
 
 def trial(model: ExitDecoder, tokens: Tokens, role: str, settings: GenerationSettings, seed: int) -> Trial:
-    sizes = prompts.lengths(settings.prompt_tokens, role, seed)
-    cut = prompts.openings(tokens.get(role, ()), getattr(settings, f"{role}_prompts"), sizes)
-    return Trial(model, cut, role, settings)
+    documents, most = tokens.get(role, ()), getattr(settings, f"{role}_prompts")
+    if not settings.whole_prompts:
+        cut = prompts.openings(documents, most, prompts.lengths(settings.prompt_tokens, role, seed))
+        return Trial(model, cut, role, settings)
+    short = [document.tolist() for document in documents if len(document) <= settings.prompt_tokens]
+    if left_out := len(documents) - len(short):
+        logger.warning(
+            "%d of the %d %s prompts have over %d tokens, and are left out. See --generation.prompt_tokens.",
+            *(left_out, len(documents), role, settings.prompt_tokens),
+        )
+    return Trial(model, short[:most], role, settings)

@@ -1,22 +1,26 @@
 """From exit states to a finished run: design, calibrate once, measure, seal."""
 
+import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from eexit.bounds.results import Complexity
+from eexit.data.repeats import HELD_OUT, count_overlap
 from eexit.data.rows import ROLES
 from eexit.design import check_method, design_method
 from eexit.errors import EexitError
 from eexit.files import to_json, write_text
-from eexit.jobs.error_bounds import bound_errors
+from eexit.jobs.error_bounds import bound_errors, fresh_rows
 from eexit.jobs.language.corpus import STRATA, Corpus
 from eexit.methods.base import Claim, Rule
-from eexit.methods.label_rules import ExitRule, calibration_choices
+from eexit.methods.label_rules import calibration_choices
 from eexit.methods.rounding import allowing_rounding
 from eexit.methods.settings import MethodSettings
 from eexit.metrics import breakdown, positions
@@ -29,7 +33,7 @@ from eexit.report.examples import example_blocks
 from eexit.report.language import language_page
 from eexit.report.page import Block
 from eexit.run import folder as run_folder
-from eexit.run.certificate import Certificate
+from eexit.run.certificate import Certificate, Scope
 from eexit.run.states import ExitStates, write_states
 from eexit.runtime.generation.settings import GenerationSettings
 
@@ -57,20 +61,50 @@ class Provenance:
     """Of each role's documents."""
     clusters: Tensor | None
     """Those of the train and design documents, and the hashes of their lines."""
-    cluster_column: str | None
+    scope: Scope
     n_fitted: int
     """The train documents that training read."""
     frozen_backbone: bool = False
-    new_lines_only: bool = False
-    """Whether documents were left out for being mostly lines of the train and design documents."""
+    seen: Mapping[str, Tensor] = field(default_factory=dict)
+    """The hashes of the train and design documents' tokens."""
 
-    @property
-    def population(self) -> str:
-        """Which documents the calibration documents stand for."""
-        parts = [POPULATION] + ["Most of its text is not lines of theirs."] * self.new_lines_only
-        if self.cluster_column is not None:
-            parts.append(f"It is drawn at random from a new cluster of the column {self.cluster_column!r}.")
-        return " ".join(parts)
+
+def population_of(cluster_column: str | None, new_lines_only: bool = False) -> str:
+    """Which documents the calibration documents stand for."""
+    parts = [POPULATION]
+    if new_lines_only:
+        parts.append("Most of its text is not lines of theirs.")
+    if cluster_column is not None:
+        parts.append(f"It is drawn at random from a new cluster of the column {cluster_column!r}.")
+    return " ".join(parts)
+
+
+def token_keys(corpus: Corpus) -> Tensor:
+    digests = (
+        hashlib.blake2b(ids.numpy().astype("<i8").data, digest_size=8).digest() for ids in corpus.tokens
+    )
+    return torch.tensor([int.from_bytes(digest, "little", signed=True) for digest in digests])
+
+
+def distinct_tokens(
+    corpora: dict[str, Corpus], seen: dict[str, Tensor]
+) -> tuple[dict[str, Corpus], dict[str, int]]:
+    """The held-out roles without documents whose tokens an earlier one has, and the counts of those.
+
+    `seen` has the hashes of the train and design documents' tokens.
+    """
+    keys = seen | {role: token_keys(corpora[role]) for role in HELD_OUT if role in corpora}
+    kept, earlier = dict(corpora), list(seen.values())
+    for role in (role for role in HELD_OUT if role in corpora):
+        new = fresh_rows(keys[role], earlier)
+        if not new.any():
+            raise EexitError(
+                f"Every {role} document has the same tokens as one of another role. Give fresh ones."
+            )
+        tokens = list(compress(corpora[role].tokens, new.tolist()))
+        kept[role] = replace(corpora[role], tokens=tokens, keys=corpora[role].keys[new])
+        earlier.append(keys[role])
+    return kept, count_overlap(keys)
 
 
 def check_language_method(settings: MethodSettings, model: ExitDecoder, n_calibration: int) -> None:
@@ -95,10 +129,9 @@ def calibrate(
     outputs = {role: samples[role].outputs(model, role) for role in ROLES if role in samples}
     design, calibration = outputs.pop("design"), outputs["calibration"]
     method = design_method(settings, design, calibration.n_exits, len(calibration))
-    if isinstance(method, ExitRule):
-        method = replace(method, train=outputs["train"])
+    method = method.with_roles(outputs | {"design": design})
     logger.info("Calibrating %s on one position in each of %s documents.", settings.method, len(calibration))
-    rule, claim = method.calibrate(calibration)
+    rule, claim = method.certify(calibration)
     rule = allowing_rounding(rule, ROUNDING)
     keys = {role: rows.rows.keys for role, rows in outputs.items()}
     choices = calibration_choices(method, calibration.n_labels)
@@ -110,21 +143,21 @@ def calibrate(
         rounding=ROUNDING,
         device=model.device.type,
         frozen_backbone=origin.frozen_backbone,
-        cluster_column=origin.cluster_column,
+        **dict(origin.scope),
         bounds=tuple(bounds),
     )
     return rule, certificate, published
 
 
 def about_tokens(claim: Claim, origin: Provenance) -> Claim:
-    if not claim.certified:
-        return claim
-    parts = [claim.statement.replace("true label", "true next token"), SCOPE.format(n=claim.n_calibration)]
-    if (column := origin.cluster_column) is not None:
-        parts.append(f"The document is drawn at random from a new cluster of the column {column!r}.")
-    return claim.model_copy(
-        update={"statement": " ".join(parts), "assumptions": (*claim.assumptions, origin.population, PROMPTS)}
-    )
+    if claim.certified:
+        parts = [
+            claim.statement.replace("true label", "true next token"),
+            SCOPE.format(n=claim.n_calibration),
+        ]
+        assumptions = (*claim.assumptions, origin.scope.population, PROMPTS)
+        claim = claim.model_copy(update={"statement": " ".join(parts), "assumptions": assumptions})
+    return origin.scope.narrowing(claim)
 
 
 def measure_test(
@@ -192,7 +225,7 @@ def certify_states(
         diagnostics["test"] = breakdown.break_down(rule, held_out["test"], names)
         del diagnostics["test"]["by_label"]
         shown = examples_of(model, rule, samples["test"], test, names, examples)
-    run_folder.write_rows(folder, origin.keys, origin.clusters)
+    run_folder.write_rows(folder, origin.keys, origin.clusters, origin.seen)
     run_folder.write_rule(folder, rule, names, settings)
     write_states(folder / run_folder.STATES, samples)
     write_text(folder / run_folder.METRICS, to_json(metrics))

@@ -9,6 +9,7 @@ import torch
 from eexit.data.documents import NO_HASHES, Documents, load_held_out_documents, mostly_seen
 from eexit.data.settings import DataSettings
 from eexit.errors import EexitError
+from eexit.files import plain
 from eexit.jobs.language.assessment import measure_test
 from eexit.jobs.language.corpus import read_corpus, sample_states
 from eexit.run.folder import STATES, Run
@@ -44,7 +45,7 @@ def evaluate_language_model(
     if (documents is not None and is_related(documents, run)) or any(overlap.values()):
         for row in metrics["by_position"].values():
             row["error_bound"] = None
-    return metrics | {"overlap": overlap}
+    return metrics | {"overlap": overlap, "certificate": plain(run.certificate.scope)}
 
 
 def is_related(documents: Documents, run: Run) -> bool:
@@ -63,8 +64,12 @@ def as_the_run_read(run: Run, data: DataSettings) -> DataSettings:
     )
 
 
-def held_out_documents(run: Run, data: DataSettings, role: str, taken: torch.Tensor = NO_HASHES) -> Documents:
+def held_out_documents(
+    run: Run, data: DataSettings, role: str, taken: torch.Tensor = NO_HASHES, noticed: list[str] | None = None
+) -> Documents:
     documents, notices = load_held_out_documents(as_the_run_read(run, data), read_columns(run), role, taken)
     for notice in notices:
         logger.warning("%s", notice)
+    if noticed is not None:
+        noticed += notices
     return documents

@@ -11,6 +11,8 @@ import yaml
 
 from eexit import distributed
 from eexit.data.documents import DocumentRoles, describe_documents, fitted_hashes, load_documents
+from eexit.data.near_copies import near_copy_warning
+from eexit.data.repeats import FITTED
 from eexit.data.rows import ROLES
 from eexit.data.settings import DataSettings
 from eexit.data.windows import Context
@@ -19,14 +21,24 @@ from eexit.files import fingerprint_value, plain, write_text
 from eexit.jobs.certification import EXAMPLES
 from eexit.jobs.fit import SCHEDULE_OPTIONS
 from eexit.jobs.generation import check_generation, prepare_generation
-from eexit.jobs.language.assessment import Provenance, certify_states, check_language_method, storable
+from eexit.jobs.language.assessment import (
+    Provenance,
+    certify_states,
+    check_language_method,
+    distinct_tokens,
+    population_of,
+    storable,
+    token_keys,
+)
 from eexit.jobs.language.corpus import Corpus, read_corpus, sample_states
 from eexit.jobs.language.training import LanguageTraining, plan_language_stages, token_limit
+from eexit.jobs.scope import say
 from eexit.methods.settings import MethodSettings
 from eexit.models import ModelSettings
 from eexit.models.decoders import Decoder, ExitDecoder, load_decoder
 from eexit.models.storage import tensors_fingerprint
 from eexit.run import folder as run_folder
+from eexit.run.certificate import Scope
 from eexit.runtime.decoder_loading import TASK, save_decoder
 from eexit.runtime.generation.settings import GenerationSettings
 from eexit.training.settings import LanguageTrainingSettings, TrainingSettings
@@ -94,6 +106,7 @@ def fit_language_model(
             role: read_corpus(network, roles.documents[role], context, data.seed, limits.get(role))
             for role in ROLES
         }
+        corpora, scope = keep_apart(network, roles, corpora)
         check_language_method(method, network, len(corpora["calibration"]))
         check_generation(network, generation)
         train, design = corpora["train"], corpora["design"]
@@ -111,11 +124,30 @@ def fit_language_model(
                 record(job, groups, config or {})
             for stage in stages:
                 job.run(stage)
-            run = certify(job, roles, corpora, generation, data.document_start, examples)
+            run = certify(job, roles, corpora, scope, generation, data.document_start, examples)
         run = trainers.shared_run(run)
     if trainers.is_main:
         publish(trainers.loggers, run)
     return run
+
+
+def keep_apart(
+    model: ExitDecoder, roles: DocumentRoles, corpora: dict[str, Corpus]
+) -> tuple[dict[str, Corpus], Scope]:
+    """The corpora without held-out documents that the model sees as earlier ones, and the scope."""
+    kept, overlap = distinct_tokens(corpora, {role: token_keys(corpora[role]) for role in FITTED})
+    texts = [roles.documents[role].texts for role in ("calibration", "train")]
+    warnings = tuple(filter(None, [near_copy_warning(texts[0], texts[1], "documents")]))
+    say(model.decoder.warnings, warnings)
+    return kept, Scope(
+        population=population_of(roles.columns.cluster),
+        overlap=overlap,
+        notices=roles.notices,
+        model_warnings=model.decoder.warnings,
+        data_warnings=warnings,
+        cluster_column=roles.columns.cluster,
+        fitted_cluster_column=roles.columns.cluster,
+    )
 
 
 def check_options(model: ModelSettings, seed: int) -> None:
@@ -174,6 +206,7 @@ def certify(
     job: LanguageTraining,
     roles: DocumentRoles,
     corpora: dict[str, Corpus],
+    scope: Scope,
     generation: GenerationSettings,
     document_start: str | None,
     examples: int,
@@ -194,9 +227,10 @@ def certify(
     origin = Provenance(
         {role: documents.keys for role, documents in roles.documents.items()},
         fitted_hashes(roles.documents["train"], roles.documents["design"]),
-        roles.columns.cluster,
+        scope,
         len(job.fitted),
+        seen={role: token_keys(corpora[role]) for role in FITTED},
         frozen_backbone=not any(stage.trains_backbone for stage in job.stages),
     )
-    prepare_generation(folder, model.to(job.trainers.device), tokens, generation, job.seed, origin.population)
+    prepare_generation(folder, model.to(job.trainers.device), tokens, generation, job.seed, scope.population)
     return certify_states(folder, model.cpu(), job.method, samples, origin, corpora["test"], examples)

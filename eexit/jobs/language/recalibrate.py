@@ -15,11 +15,20 @@ from eexit.errors import EexitError
 from eexit.files import atomic, to_json, write_text
 from eexit.jobs.certification import EXAMPLES, write_config
 from eexit.jobs.generation import check_generation, prepare_generation
-from eexit.jobs.language.assessment import Provenance, certify_states, check_language_method, storable
+from eexit.jobs.language.assessment import (
+    Provenance,
+    certify_states,
+    check_language_method,
+    distinct_tokens,
+    population_of,
+    storable,
+)
 from eexit.jobs.language.corpus import read_corpus, sample_states
 from eexit.jobs.language.evaluate import as_the_run_read, held_out_documents
 from eexit.jobs.recalibrate import copy_model, inherited
+from eexit.jobs.scope import vouched_clusters
 from eexit.run import folder as run_folder
+from eexit.run.certificate import Scope
 from eexit.run.states import read_states
 from eexit.runtime.decoder_loading import load_exit_decoder
 from eexit.runtime.engines.choice import serving_device
@@ -52,11 +61,13 @@ def recalibrate_language_model(
         inherited(old.settings, options),
         storable(inherited_generation(old, generation or {}), examples),
     )
-    documents = fresh_documents(old, data)
+    warnings, notices = vouched_clusters(old, data), list[str]()
+    documents = fresh_documents(old, data, notices)
     model = load_exit_decoder(old, target)
     corpora = {
         role: read_corpus(model, documents[role], read_context(old, model), data.seed) for role in documents
     }
+    corpora, overlap = distinct_tokens(corpora, old.seen_by_role())
     check_language_method(settings, model, len(corpora["calibration"]))
     check_generation(model, generating)
     stored = read_states(old.folder / run_folder.STATES)
@@ -65,14 +76,17 @@ def recalibrate_language_model(
     keys = {role: old.keys_by_role()[role] for role in FITTED} | {
         role: documents[role].keys for role in documents
     }
-    origin = Provenance(
-        keys,
-        old.fitted_clusters(),
-        data.given("cluster_column"),
-        read_description(old)["n_fitted"],
-        old.certificate.frozen_backbone,
-        new_lines_only=True,
+    scope = Scope(
+        population=population_of(data.given("cluster_column"), new_lines_only=True),
+        overlap=overlap,
+        notices=tuple(dict.fromkeys(notices)),
+        model_warnings=old.certificate.model_warnings,
+        data_warnings=tuple(warnings),
+        cluster_column=data.given("cluster_column"),
+        fitted_cluster_column=old.certificate.fitted_cluster_column,
     )
+    n_fitted, frozen = read_description(old)["n_fitted"], old.certificate.frozen_backbone
+    origin = Provenance(keys, old.fitted_clusters(), scope, n_fitted, frozen, old.seen_by_role())
     with run_folder.sole_writer(folder):
         run_folder.begin(folder)
         copy_run(old, folder, data)
@@ -80,16 +94,18 @@ def recalibrate_language_model(
             folder, settings, data=asdict(data.absolute()), generation=asdict(generating), examples=examples
         )
         tokens = {role: corpus.tokens for role, corpus in corpora.items()}
-        prepare_generation(folder, model, tokens, generating, data.seed, origin.population)
+        prepare_generation(folder, model, tokens, generating, data.seed, scope.population)
         return certify_states(folder, model, settings, samples, origin, corpora.get("test"), examples)
 
 
-def fresh_documents(run: run_folder.Run, data: DataSettings) -> dict[str, Documents]:
+def fresh_documents(run: run_folder.Run, data: DataSettings, notices: list[str]) -> dict[str, Documents]:
     """Without the run's train and design documents, and those that share a cluster with them."""
     fitted = torch.cat([*(run.keys_by_role()[role] for role in FITTED), run.fitted_clusters()])
-    roles = {"calibration": held_out_documents(run, data, "calibration", fitted)}
+    roles = {"calibration": held_out_documents(run, data, "calibration", fitted, notices)}
     if data.test:
-        roles["test"] = held_out_documents(run, data, "test", torch.cat([fitted, hashes_of(*roles.values())]))
+        roles["test"] = held_out_documents(
+            run, data, "test", torch.cat([fitted, hashes_of(*roles.values())]), notices
+        )
     return roles
 
 

@@ -40,6 +40,8 @@ class GenerationSettings:
         test_prompts: The most prompts on which the certified thresholds are measured, one a document. The
             run stores their tokens for `eexit bench`.
         batch_size: Prompts that generate together.
+        whole_prompts: Whether each document is one whole prompt, as your users would send it. Those of over
+            `prompt_tokens` tokens are left out. By default a prompt is a document's opening.
     """
 
     enabled: bool = True
@@ -60,6 +62,7 @@ class GenerationSettings:
     calibration_prompts: int = 96
     test_prompts: int = 32
     batch_size: int = 48
+    whole_prompts: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update(plain(vars(self)))
