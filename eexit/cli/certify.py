@@ -51,7 +51,9 @@ def certify(given: dict[str, Any], device: str, batch_size: int) -> Run:
     run, logits, out = given.get("run"), given.get("logits"), given.get("out")
     data = DataSettings(**given.get("data", {}))
     has_data = asdict(data) != asdict(DataSettings(repeats=data.repeats))
-    of_model = {name: given[name] for name in ("engines", "examples", "generation") if name in given}
+    of_model: dict[str, Any] = {
+        name: given[name] for name in ("engines", "examples", "generation") if name in given
+    }
     if not out or bool(run) == bool(logits) or (logits and (has_data or of_model)):
         raise EexitError(f"Give one of these: {USAGE}.")
     if logits:

@@ -18,7 +18,7 @@ _MARK = "eexit-mark"
 _UNREADABLE = re.compile("[\0\udcff]")
 
 # Text is decoded in blocks, so raising at a bad byte would lose the lines before it in its block.
-codecs.register_error(_MARK, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK, lambda error: ("\udcff", error.end))
 
 
 class Line(NamedTuple):

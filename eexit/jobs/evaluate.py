@@ -49,7 +49,7 @@ def evaluate_classifier(
     rule = rule_under(served, policy)
     if run.bounds_under(run.rule) and not served.bounds_under(rule):
         logger.info("The certificate's error bounds are for the run's own policy and engine, and lapse here.")
-    keys, seen, overlap = outputs.main.rows.keys, run.seen_by_role(), {}
+    keys, seen, overlap = outputs.main.rows.keys, run.seen_by_role(), dict[str, int]()
     own_seen = started.model.input_keys(main_rows(rows).inputs) if rows is not None and seen else None
     for role, others in sorted(run.keys_by_role().items()):
         repeated = torch.isin(keys, others)

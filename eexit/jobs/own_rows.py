@@ -12,6 +12,7 @@ from eexit.data.roles import load_fresh, load_roles
 from eexit.data.rows import LabelledRows, Roles
 from eexit.data.settings import DataSettings
 from eexit.errors import EexitError
+from eexit.inputs import Input
 from eexit.run.folder import CONFIG, Run
 from eexit.runtime.loading import read_columns
 
@@ -76,7 +77,8 @@ class OwnRows:
         """A held-out role's rows, found among the data's by their inputs and labels."""
         if name not in self.stored:
             raise EexitError(f"The run has no {name} rows.")
-        stored, inputs = self.stored[name], {}
+        stored = self.stored[name]
+        inputs: dict[tuple[int, int], Input] = {}
         places = {label: place for place, label in enumerate(self.run.label_names)}
         in_run = [*(places.get(label, UNSEEN) for label in self.roles.label_names), UNSEEN]
         for rows in filter(None, [*self.roles.rows.values(), self.roles.test_by_row]):

@@ -55,7 +55,7 @@ def has_other_line_ends(path: Path, fingerprints: Mapping[str, str]) -> bool:
         return False
     text = path.read_bytes().replace(b"\r\n", b"\n")
     forms = (text, text.replace(b"\n", b"\r\n"))
-    return fingerprints.get(path.name) in (hashlib.sha256(form).hexdigest() for form in forms)
+    return fingerprints.get(path.name) in [hashlib.sha256(form).hexdigest() for form in forms]
 
 
 def check_files(folder: Path, fingerprints: Mapping[str, str], names: Iterable[str]) -> None:
