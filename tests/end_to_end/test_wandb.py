@@ -12,8 +12,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 pytestmark = pytest.mark.xdist_group("wandb")
 
-THREE_FITS = """
-import sys, psutil
+FITS = """
+import shutil, sys, psutil
 from lightning.pytorch import Callback
 from eexit.cli import main
 
@@ -26,6 +26,8 @@ class KillWandb(Callback):
 
 for extra in (["--out=run"], ["--out=again"], ["--out=broken", "--trainer.callbacks+=__main__.KillWandb"]):
     print(main([*sys.argv[1:], *extra]))
+shutil.copytree("broken", "resumed", ignore_dangling_symlinks=True)
+print(main([*sys.argv[1:], "--out=resumed"]))
 """
 
 
@@ -38,7 +40,7 @@ def fits(checkpoint, role_files, tmp_path_factory):
     args = ["fit", "--config=config.yaml", "--config=wandb", f"--model.backbone={checkpoint('bert')}"]
     args += [f"--data.{role}={path}" for role, path in role_files.items()]
     options = {"env": environment, "cwd": folder, "capture_output": True, "text": True, "timeout": 300}
-    return folder, subprocess.run([sys.executable, "-c", THREE_FITS, *args], **options)
+    return folder, subprocess.run([sys.executable, "-c", FITS, *args], **options)
 
 
 def test_two_fits_in_one_folder_finish_and_leave_the_users_config(fits):
@@ -53,6 +55,17 @@ def test_a_dead_service_ends_the_run_with_a_message_and_its_checkpoint(fits):
     assert done.stdout.split()[2] == "2"
     assert "W&B failed" in done.stderr and "Traceback" not in done.stderr
     assert torch.load(folder / "broken/checkpoints/heads/last.ckpt")["epoch"] in (0, 1)
+
+
+def test_a_resumed_fit_continues_its_wandb_run_and_another_fit_does_not(fits):
+    folder, done = fits
+    assert done.stdout.split()[3] == "0", done.stderr
+
+    def ids(name):
+        return {path.name for path in folder.glob(f"{name}/wandb/offline-*/*.wandb")}
+
+    assert len(list(folder.glob("resumed/wandb/offline-*"))) == 2
+    assert ids("resumed") == ids("broken") != ids("run")
 
 
 def log_entries(path):
