@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +14,7 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
 from eexit import EexitError, ModelSettings
+from eexit.jobs.language.training import LanguageTraining
 from eexit.models.decoders import ExitDecoder, load_decoder
 from eexit.models.next_token import exit_states, hidden_at
 from eexit.training import ridge, vocabulary_loss
@@ -137,7 +139,7 @@ def test_refusals_come_before_anything_is_written(fit_lines, tmp_path, options, 
 
 
 @pytest.mark.xdist_group("ddp")
-def test_two_processes_give_the_run_that_one_gives(fit_lines, decoder_folder, lines, tmp_path):
+def test_two_processes_give_the_run_that_one_gives(fit_lines, decoder_folder, lines, tmp_path, monkeypatch):
     training = {
         "regime": "two_stage",
         "optimizer": "sgd",
@@ -166,9 +168,14 @@ def test_two_processes_give_the_run_that_one_gives(fit_lines, decoder_folder, li
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[2])
     assert done.returncode == 0 and not done.stdout, done.stderr
-    one = fit_lines(
-        tmp_path / "one", "llama", model=model, training=training | {"batch_size": 10}, trainer=trainer
-    )
+    settings_for = LanguageTraining.settings_for
+
+    def with_global_batch(job, stage):
+        """A second process doubles the batch only while the backbone trains."""
+        return replace(settings_for(job, stage), batch_size=10 if stage.trains_backbone else 5)
+
+    monkeypatch.setattr(LanguageTraining, "settings_for", with_global_batch)
+    one = fit_lines(tmp_path / "one", "llama", model=model, training=training, trainer=trainer)
     torch.testing.assert_close(weights_of(tmp_path / "two"), weights_of(one.folder), atol=1e-4, rtol=0)
     two = json.loads((tmp_path / "two/certificate.json").read_text())
     assert (two["n_calibration"], two["threshold"]) == (
