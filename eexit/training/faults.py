@@ -39,9 +39,6 @@ def explained_faults() -> Iterator[None]:
     except SIGTERMException:  # Left alone, it would exit with the status of success.
         logging.getLogger("eexit").error("The run was told to stop. %s.", RESUME)
         raise SystemExit(128 + signal.SIGTERM) from None
-    except KeyboardInterrupt:
-        logging.getLogger("eexit").error("The run was interrupted. %s.", RESUME)
-        raise
     except MisconfigurationException as error:
         raise EexitError(f"--trainer: {error}") from error
     except Exception as error:

@@ -83,7 +83,7 @@ def test_ctrl_c_exits_130_and_says_how_to_resume(
     finally:
         left = signal.signal(signal.SIGINT, inherited)
     assert left is signal.default_int_handler
-    assert "repeat the command to resume" in capsys.readouterr().err
+    assert "Repeat the command to resume" in capsys.readouterr().err
 
 
 def test_slurms_signal_requeues_the_job_in_every_phase(fit_text, tmp_path, monkeypatch):
