@@ -13,7 +13,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 pytestmark = pytest.mark.xdist_group("wandb")
 
 FITS = """
-import shutil, sys, psutil
+import sys, psutil, wandb
 from lightning.pytorch import Callback
 from eexit.cli import main
 
@@ -24,10 +24,16 @@ class KillWandb(Callback):
             service.kill()
             service.wait()
 
+class PressCtrlC(Callback):
+    def on_train_epoch_start(self, trainer, module):
+        if trainer.current_epoch == 2:
+            raise KeyboardInterrupt
+
+main([*sys.argv[1:], "--out=resumed", "--trainer.callbacks+=__main__.PressCtrlC"])
+wandb.finish()  # As the end of its process would.
+main([*sys.argv[1:], "--out=resumed"])
 for extra in (["--out=run"], ["--out=again"], ["--out=broken", "--trainer.callbacks+=__main__.KillWandb"]):
     print(main([*sys.argv[1:], *extra]))
-shutil.copytree("broken", "resumed", ignore_dangling_symlinks=True)
-print(main([*sys.argv[1:], "--out=resumed"]))
 """
 
 
@@ -59,13 +65,10 @@ def test_a_dead_service_ends_the_run_with_a_message_and_its_checkpoint(fits):
 
 def test_a_resumed_fit_continues_its_wandb_run_and_another_fit_does_not(fits):
     folder, done = fits
-    assert done.stdout.split()[3] == "0", done.stderr
-
-    def ids(name):
-        return {path.name for path in folder.glob(f"{name}/wandb/offline-*/*.wandb")}
-
-    assert len(list(folder.glob("resumed/wandb/offline-*"))) == 2
-    assert ids("resumed") == ids("broken") != ids("run")
+    assert "Resuming from resumed" in done.stderr and (folder / "resumed/certificate.json").exists()
+    first, second = (path.name for path in folder.glob("resumed/wandb/offline-*/*.wandb"))
+    (other,) = (path.name for path in folder.glob("run/wandb/offline-*/*.wandb"))
+    assert first == second != other
 
 
 def log_entries(path):
