@@ -48,7 +48,7 @@ def random_backbone(family: str, sizes: Sequence[int], rows: int) -> tuple[Backb
         images: list[Input] = [
             Image.fromarray(draw.integers(256, size=shape, dtype=np.uint8)) for _ in range(rows)
         ]
-        return vision.VisionBackbone(model, vision.own_spec(family, config)), images
+        return vision.VisionBackbone(model, vision.own_spec(family, config)[0]), images
     tokenizer = Tokenizer(models.WordLevel({str(word): word for word in range(config.vocab_size)}, "0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     texts: list[Input] = [
