@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from eexit.conformal.outputs import Costs, ExitOutputs, Rows
-from eexit.design import design_method
+from eexit.methods.search import design_method
 from eexit.methods.settings import MethodSettings
 
 

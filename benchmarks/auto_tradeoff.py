@@ -17,9 +17,9 @@ from torch import Tensor
 
 from eexit.conformal.outputs import ExitOutputs, Rows
 from eexit.conformal.scores import holds_label
-from eexit.design import design_method
 from eexit.methods.method import Method
 from eexit.methods.routing import route
+from eexit.methods.search import design_method
 from eexit.methods.settings import MethodSettings
 from eexit.run.logits import read_outputs
 

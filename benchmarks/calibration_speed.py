@@ -11,9 +11,9 @@ import torch
 
 from eexit.conformal.draws import position_keys
 from eexit.conformal.outputs import Costs, ExitOutputs, Rows
+from eexit.methods.diagnostics import measure_budgets
 from eexit.methods.pathwise import Pathwise
 from eexit.methods.settings import MethodSettings
-from eexit.metrics.budgets import measure_budgets
 
 ROWS, EXITS, LABELS, CALIBRATION_ROWS = 10_000, 24, 100, 500
 BUDGETS = (1, 2, 4, 8, 16)

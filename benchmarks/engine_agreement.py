@@ -15,9 +15,9 @@ import torch
 from jsonargparse import auto_cli
 
 import eexit
-from eexit.bench.memory import peak_bytes
-from eexit.jobs.own_rows import OwnRows
+from eexit.bench.timing import peak_bytes
 from eexit.run.logits import read_outputs
+from eexit.tasks.classification.rows import StoredRoles
 
 BATCH, WINDOW = 32, 128
 
@@ -48,7 +48,7 @@ def streaming_memory(predictor: Any, inputs: Sequence[Any], rows: int) -> float:
 
 def main(run: str, engines: tuple[str, ...] = (), exports: tuple[str, ...] = (), rows: int = 256) -> None:
     eager = eexit.load(run, device="cpu")
-    test = OwnRows(eager.run, read_outputs(eager.run.folder / "logits.npz")[0]).role("test")
+    test = StoredRoles(eager.run, read_outputs(eager.run.folder / "logits.npz")[0]).role("test")
     inputs, rule = [test.inputs[row] for row in range(min(rows, len(test)))], eager.run.rule
     reference = path_scores(rule, batched(partial(scheduled_logits, eager), inputs, 1))
     distances, expected = (reference - rule.threshold).abs().amin((1, 2)), eager(inputs, batch_size=1)

@@ -17,7 +17,7 @@ from eexit.cli.fit import FitCLI
 from eexit.data.roles import load_roles
 from eexit.models import MultiExitModel
 from eexit.models.adapters import load_backbone
-from eexit.models.batching import length_batches
+from eexit.models.model import length_batches
 
 EVERY = 10
 

@@ -18,17 +18,17 @@ import torch
 from jsonargparse import auto_cli
 
 from eexit.bench import timing
-from eexit.bench.contestants import ONE_EXIT, one_exit
-from eexit.bench.replay import Replay, spread
-from eexit.conformal.outputs import Rows
+from eexit.bench.contestants import ONE_EXIT, RowWindow, one_exit, stopped_rows
+from eexit.bench.workloads import Replay, spread
 from eexit.devices import choose_device
 from eexit.methods.base import Rule
 from eexit.models import MultiExitModel
 from eexit.models.flops import FlopsModel
-from eexit.runtime.engines import Engine, Window, engine_type
-from eexit.runtime.gpu import cuda
-from eexit.runtime.gpu.runner import LAUNCH_VARIABLE
-from eexit.runtime.gpu.single import LAUNCHES
+from eexit.serving.engines import Stopped
+from eexit.serving.engines.choice import engine_type
+from eexit.serving.engines.cuda import device as cuda
+from eexit.serving.engines.cuda.runner import LAUNCH_VARIABLE, LAUNCHES
+from eexit.serving.engines.eager import EagerEngine
 
 OVER_FLOPS_ALONE, OVER_FLOPS_POOLED, WITH_NO_EXIT = 0.10, 0.07, 1.15
 
@@ -51,8 +51,8 @@ def prepared(model: MultiExitModel, inputs: Inputs) -> dict[str, torch.Tensor]:
     return {name: value.pin_memory() if pinned else value for name, value in model.prepare(inputs).items()}
 
 
-def answer(engine: Engine, rule: Rule, batch_size: int, inputs: Inputs) -> Window:
-    return engine.run(inputs, Rows(torch.arange(len(inputs))), rule, batch_size)
+def answer(engine: EagerEngine, rule: Rule, batch_size: int, inputs: Inputs) -> list[Stopped]:
+    return stopped_rows(engine, rule, RowWindow(list(inputs), None), batch_size)
 
 
 def verdict(figure: timing.Estimate, target: float | None) -> str:
@@ -64,11 +64,11 @@ def verdict(figure: timing.Estimate, target: float | None) -> str:
 
 
 class Contest:
-    def __init__(self, replay: Replay, kind: type[Engine]) -> None:
+    def __init__(self, replay: Replay, kind: type[EagerEngine]) -> None:
         model = self.model = replay.model
         memory = {"prepare": remembered(partial(prepared, model)), "lengths": remembered(model.lengths)}
 
-        def start(network: MultiExitModel, launch: str) -> Engine:
+        def start(network: MultiExitModel, launch: str) -> EagerEngine:
             os.environ[LAUNCH_VARIABLE] = launch
             engine = kind(copy.copy(network))
             vars(engine.model).update(memory)
@@ -78,11 +78,11 @@ class Contest:
         self.engines = {launch: start(model, launch) for launch in launches}
         self.full = start(one_exit(model, model.backbone.n_blocks), LAUNCHES[0])
         self.rule, _ = replay.rule(self.engines[LAUNCHES[0]].logits)
-        self.endless = self.rule.model_copy(update={"threshold": math.inf})
+        self.without_stops = self.rule.model_copy(update={"threshold": math.inf})
 
-    def flops_fraction(self, racer: Callable[[Inputs], Window], turns: list[Inputs]) -> float:
+    def flops_fraction(self, racer: Callable[[Inputs], list[Stopped]], turns: list[Inputs]) -> float:
         """A replay has an exit after every block, and rows of one length."""
-        depths = [part.depth for turn in turns for part in racer(turn).stopped for _ in part.ids]
+        depths = [part.depth for turn in turns for part in racer(turn) for _ in part.ids]
         costs = FlopsModel(self.model).costs(self.model.lengths(turns[0][:1]).expand(len(depths)))
         return float(costs.spent(self.rule.schedule, torch.tensor(depths) - 1).sum() / costs.full.sum())
 
@@ -91,17 +91,20 @@ class Contest:
         engines = self.engines if alone else {"pooled": self.engines[LAUNCHES[0]]}
         for name, engine in engines.items():
             racers[name] = partial(answer, engine, self.rule, batch_size)
-            racers[f"{name}, no exit"] = partial(answer, engine, self.endless, batch_size)
+            racers[f"{name}, no exit"] = partial(answer, engine, self.without_stops, batch_size)
         flops = {name: self.flops_fraction(racer, turns) for name, racer in racers.items()}  # And warms up.
         seconds = timing.take_turns(racers, turns, repeats, self.model.device)
         print(f"Batch size {batch_size}: the full model takes {1000 * seconds['full'].mean():.3f} ms a call.")
         for name in engines:
-            early, endless = (
+            early, without_stops = (
                 timing.ratio(seconds[key], seconds["full"]) for key in (name, f"{name}, no exit")
             )
             target = flops[name] + (OVER_FLOPS_ALONE if alone else OVER_FLOPS_POOLED)
             print(f"  {name}: FLOPs {flops[name]:.3f}, time {verdict(early, target)}")
-            print(f"    when no row exits: {verdict(endless, WITH_NO_EXIT if alone else None)}", flush=True)
+            print(
+                f"    when no row exits: {verdict(without_stops, WITH_NO_EXIT if alone else None)}",
+                flush=True,
+            )
 
 
 def main(

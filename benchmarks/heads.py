@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.auto_tradeoff import figures, pooled
-from eexit.design import design_method
+from eexit.methods.search import design_method
 from eexit.methods.settings import MethodSettings
 from eexit.run.logits import read_outputs
 

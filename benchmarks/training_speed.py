@@ -23,9 +23,9 @@ from eexit.data.rows import Roles
 from eexit.devices import choose_device
 from eexit.models import MultiExitModel
 from eexit.models.adapters import load_backbone
-from eexit.models.batching import length_batches
-from eexit.training.losses import exit_losses
-from eexit.training.sampler import BATCHES_PER_POOL
+from eexit.models.model import length_batches
+from eexit.training.classifier import exit_losses
+from eexit.training.data import BATCHES_PER_POOL
 
 Step = Callable[[torch.Tensor], None]
 

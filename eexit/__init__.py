@@ -1,47 +1,100 @@
 """Multi-exit models with certified prediction sets.
 
-Names are imported on first use, so that predicting never loads the training libraries.
+Names are imported on first use, so that predicting never loads the training libraries. Type checkers and
+editors read the same names below.
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from eexit.bench import BenchSettings as BenchSettings
+    from eexit.bench.job import benchmark as benchmark
+    from eexit.data.settings import DataSettings as DataSettings
+    from eexit.errors import EexitError as EexitError
+    from eexit.generation.generator import Generation as Generation
+    from eexit.generation.settings import GenerationCalibration as GenerationCalibration
+    from eexit.generation.settings import GenerationSettings as GenerationSettings
+    from eexit.methods import register_method as register_method
+    from eexit.methods.base import Rule as Rule
+    from eexit.methods.method import Method as Method
+    from eexit.methods.settings import MethodSettings as MethodSettings
+    from eexit.models.backbone import Backbone as Backbone
+    from eexit.models.backbone import Hidden as Hidden
+    from eexit.models.backbone import ModelSettings as ModelSettings
+    from eexit.pac_bayes.job import BoundSettings as BoundSettings
+    from eexit.pac_bayes.job import bound as bound
+    from eexit.pipeline.certify import certify_logits as certify_logits
+    from eexit.pipeline.certify import recalibrate as recalibrate
+    from eexit.pipeline.engines import add_engines as add_engines
+    from eexit.pipeline.engines import export as export
+    from eexit.pipeline.evaluate import evaluate as evaluate
+    from eexit.pipeline.fit import fit as fit
+    from eexit.pipeline.fit import fit_language_model as fit_language_model
+    from eexit.records import Claim as Claim
+    from eexit.records import Metrics as Metrics
+    from eexit.run.certificate import Certificate as Certificate
+    from eexit.run.folder import Run as Run
+    from eexit.run.folder import open_run as open_run
+    from eexit.serving.engines.choice import register_engine as register_engine
+    from eexit.serving.engines.eager import EagerEngine as EagerEngine
+    from eexit.serving.predictor import Predictor as Predictor
+    from eexit.serving.predictor import load as load
+    from eexit.serving.rows import Prediction as Prediction
+    from eexit.study.runner import run_study as run_study
+    from eexit.tasks.language.serving import LanguageModel as LanguageModel
+    from eexit.training.settings import LanguageTrainingSettings as LanguageTrainingSettings
+    from eexit.training.settings import TrainingSettings as TrainingSettings
 
 HOMES = {
-    "Backbone": "eexit.models",
-    "BenchSettings": "eexit.bench.settings",
-    "BoundSettings": "eexit.jobs.bound_inputs",
+    "Backbone": "eexit.models.backbone",
+    "BenchSettings": "eexit.bench",
+    "BoundSettings": "eexit.pac_bayes.job",
+    "Certificate": "eexit.run.certificate",
+    "Claim": "eexit.records",
     "DataSettings": "eexit.data.settings",
+    "EagerEngine": "eexit.serving.engines.eager",
     "EexitError": "eexit.errors",
-    "Generation": "eexit.runtime.generation.generator",
-    "GenerationSettings": "eexit.runtime.generation.settings",
-    "Hidden": "eexit.models",
-    "LanguageModel": "eexit.runtime.language",
+    "Generation": "eexit.generation.generator",
+    "GenerationCalibration": "eexit.generation.settings",
+    "GenerationSettings": "eexit.generation.settings",
+    "Hidden": "eexit.models.backbone",
+    "LanguageModel": "eexit.tasks.language.serving",
     "LanguageTrainingSettings": "eexit.training.settings",
+    "Method": "eexit.methods.method",
     "MethodSettings": "eexit.methods.settings",
-    "ModelSettings": "eexit.models",
-    "Prediction": "eexit.portable.streams",
-    "Predictor": "eexit.runtime.predictor",
+    "Metrics": "eexit.records",
+    "ModelSettings": "eexit.models.backbone",
+    "Prediction": "eexit.serving.rows",
+    "Predictor": "eexit.serving.predictor",
+    "Rule": "eexit.methods.base",
+    "Run": "eexit.run.folder",
     "TrainingSettings": "eexit.training.settings",
-    "add_engines": "eexit.jobs.add_engines",
+    "add_engines": "eexit.pipeline.engines",
     "benchmark": "eexit.bench.job",
-    "bound": "eexit.jobs.bound",
-    "certify_logits": "eexit.jobs.certify_logits",
-    "evaluate": "eexit.dispatch",
-    "export": "eexit.jobs.export",
-    "fit": "eexit.jobs.fit",
-    "fit_language_model": "eexit.jobs.language.fit",
-    "load": "eexit.dispatch",
-    "recalibrate": "eexit.dispatch",
+    "bound": "eexit.pac_bayes.job",
+    "certify_logits": "eexit.pipeline.certify",
+    "evaluate": "eexit.pipeline.evaluate",
+    "export": "eexit.pipeline.engines",
+    "fit": "eexit.pipeline.fit",
+    "fit_language_model": "eexit.pipeline.fit",
+    "load": "eexit.serving.predictor",
+    "open_run": "eexit.run.folder",
+    "recalibrate": "eexit.pipeline.certify",
+    "register_engine": "eexit.serving.engines.choice",
+    "register_method": "eexit.methods",
     "run_study": "eexit.study.runner",
 }
-__all__ = list(HOMES)
 
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
+    __all__ = list(HOMES)
 
-def __getattr__(name: str) -> Any:
-    if name not in HOMES:
-        raise AttributeError(f"module 'eexit' has no attribute {name!r}")
-    return getattr(importlib.import_module(HOMES[name]), name)
+    def __getattr__(name: str) -> Any:
+        if name not in HOMES:
+            raise AttributeError(f"module 'eexit' has no attribute {name!r}")
+        return getattr(importlib.import_module(HOMES[name]), name)
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return [*HOMES, "__version__"]

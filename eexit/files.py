@@ -57,3 +57,13 @@ def fingerprint_value(value: Any) -> str:
 def plain(value: Any) -> Any:
     """The value as JSON would give it back: paths become text, and tuples and NumPy values plain."""
     return pydantic_core.to_jsonable_python(value, fallback=lambda array: array.tolist())
+
+
+def moved_by_content(draft: Path, parent: Path) -> Path:
+    """Move a folder of files into `parent`, under a name made of their contents. It may be there already."""
+    contents = {file.name: fingerprint_file(file) for file in draft.iterdir()}
+    folder = parent / fingerprint_value(contents)[:16]
+    folder.mkdir(exist_ok=True)
+    for name in contents:
+        (draft / name).replace(folder / name)
+    return folder

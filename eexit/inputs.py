@@ -6,9 +6,10 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from eexit.errors import EexitError
@@ -54,6 +55,12 @@ class EncodedImage:
 
 ImageInput = EncodedImage | Image.Image
 Input = str | tuple[str, str] | ImageInput
+
+
+def is_pixels(value: Any) -> bool:
+    """Whether this is an image as a uint8 array [height, width] or [height, width, channels]."""
+    is_bytes = isinstance(value, np.ndarray) and value.dtype == np.uint8
+    return is_bytes and value.ndim > 1 and value.shape[2:] in ((), (3,), (4,))
 
 
 def open_image(image: ImageInput) -> Image.Image:
@@ -159,3 +166,13 @@ def probe_inputs(kind: InputKind) -> list[Input]:
             Image.fromarray((np.arange(np.prod(s)).reshape(s) // 7 % 251).astype(np.uint8)) for s in sizes
         ]
     return [short, long] if kind == "text" else [(short, "No."), (long, short)]
+
+
+def check_probe(found: ArrayLike, expected: ArrayLike, tolerance: float, what: str, advice: str) -> None:
+    """Refuse logits of the probe inputs that are not the stored ones.
+
+    `tolerance` is a share of the largest.
+    """
+    gap = np.abs(np.asarray(found) - np.asarray(expected)).max()
+    if not gap <= tolerance * (1 + np.abs(np.asarray(expected)).max()):
+        raise EexitError(f"{what} logits differ by up to {gap:.3g} from {advice}")

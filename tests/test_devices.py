@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from eexit import EexitError, devices
-from eexit.devices import announce, choose_device
-from eexit.models.precision import serving
+from eexit.devices import announce, choose_device, serving
 
 CPU = torch.device("cpu")
 

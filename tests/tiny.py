@@ -4,11 +4,16 @@ import csv
 import json
 import random
 import string
+from pathlib import Path
 
 import timm
 import torch
 import transformers
 from safetensors.torch import save_file
+
+from eexit.pipeline.certify import assess
+from eexit.run.certificate import Arithmetic
+from eexit.tasks import Evidence
 
 TEXT_FAMILIES = ("bert", "distilbert", "roberta", "gpt2")
 IMAGE_FAMILIES = ("vit", "dinov2", "timm")
@@ -105,3 +110,13 @@ def write_roles(folder, sizes=(301, 61, 101, 99)):
     for role, size in zip(("train", "design", "calibration", "test"), sizes, strict=True):
         paths[role] = str(write_csv(folder / f"{role}.csv", [next(rows) for _ in range(size)]))
     return paths
+
+
+def certificate_of(settings, outputs, label_names):
+    """What the pipeline certifies from these outputs. Nothing is written."""
+    evidence = Evidence(
+        outputs=outputs,
+        label_names=label_names,
+        arithmetic=Arithmetic(engine="external", precision="float32"),
+    )
+    return assess(Path("unused"), settings, evidence).run.certificate

@@ -6,28 +6,39 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from eexit.bench.workloads import Metrics, Workload
+from eexit.bench.workloads import Workload
+from eexit.conformal.exchangeability import DriftMonitor
 from eexit.conformal.outputs import Rows
-from eexit.inputs import probe_inputs
+from eexit.devices import serving
+from eexit.inputs import Input, probe_inputs
 from eexit.methods.base import Answer, Rule, State
-from eexit.methods.hybrid import HybridRule
-from eexit.methods.pathwise import PathRule, PathwiseRule
+from eexit.methods.pathwise import PathwiseRule
 from eexit.models import MultiExitModel
-from eexit.models.batching import length_batches
 from eexit.models.heads import Heads, make_head
-from eexit.models.precision import serving
-from eexit.portable.stages import Stages
-from eexit.portable.streams import Prediction, ReadAhead
-from eexit.runtime.engines import Engine
-from eexit.runtime.export.stages import write_stages
-from eexit.runtime.predictor import in_order, run_window
+from eexit.models.model import length_batches
+from eexit.records import Metrics
+from eexit.serving.engines import Call, Engine, Stopped
+from eexit.serving.engines.eager import EagerEngine
+from eexit.serving.engines.onnx import OnnxEngine
+from eexit.serving.engines.onnx.writing import write_stages
+from eexit.serving.predictor import in_order
+from eexit.serving.rows import Prediction, paired
+from eexit.serving.scheduler import Failed, Scheduler
 
-Contestant = Callable[[ReadAhead, int], Any]
+
+class RowWindow(NamedTuple):
+    """The rows of one call."""
+
+    inputs: list[Input]
+    groups: list[str] | None
+
+
+Contestant = Callable[[RowWindow, int], Any]
 """It takes some rows and a batch size."""
 
 ONE_EXIT = PathwiseRule(schedule=(0,), threshold=0.0)
@@ -40,7 +51,7 @@ class Entry:
     precision: str
     schedule: Sequence[int]
     metrics: Metrics
-    early_exit: Callable[[ReadAhead, int], list[Prediction]]
+    early_exit: Callable[[RowWindow, int], list[Prediction]]
     no_exit: Contestant
     with_one_exit: Callable[[int], Contestant]
     """The plain model, cut after so many blocks and optimised as this engine is."""
@@ -59,20 +70,30 @@ def one_exit(model: MultiExitModel, depth: int) -> MultiExitModel:
 
 
 def predict(
-    engine: Engine, rule: Rule, labels: Sequence[str], rows: ReadAhead, size: int
+    engine: Engine, policy: Any, labels: Sequence[str], rows: RowWindow, size: int
 ) -> list[Prediction]:
-    """The steps of `Predictor.predict`."""
-    tokens = engine.model.tokenised(rows.inputs)
-    engine.model.count_truncated(tokens)
-    return in_order(run_window(engine, rows, rule, size, tokens=tokens), labels)
+    """The steps of `Predictor.predictions`."""
+    scheduler = Scheduler(engine, Call(policy, size), labels, on_truncated=lambda count: None)
+    given = list(paired(rows.inputs, rows.groups))
+    return list(in_order(scheduler, [given], None))
 
 
-def count_sets(engine: Engine, rule: Rule, rows: ReadAhead, size: int) -> int:
-    """A baseline's sets are not named, since their size means nothing."""
-    return len(run_window(engine, rows, rule, size).stopped)
+def stopped_rows(
+    engine: Engine, rule: Rule, rows: RowWindow, size: int, monitor: DriftMonitor | None = None
+) -> list[Stopped]:
+    """Every row's answer, as arrays. A baseline's sets are not named, since their size means nothing."""
+    scheduler = Scheduler(engine, Call(rule, size, monitor is not None), monitor=monitor)
+    scheduler.add(rows.inputs, rows.groups)
+    found = []
+    while scheduler.busy:
+        for part in scheduler.work():
+            if isinstance(part, Failed):
+                raise part.error
+            found.append(part)
+    return found
 
 
-class Endless(Rule):
+class NeverStops(Rule):
     """Another rule's work, with its decisions ignored."""
 
     rule: Rule
@@ -88,30 +109,30 @@ class Endless(Rule):
         return self.rule.answer(state)
 
 
-def endless(rule: Rule) -> Rule:
+def without_stops(rule: Rule) -> Rule:
     """A rule that a GPU's kernel covers keeps its type, with a budget that no set meets."""
-    if isinstance(rule, PathRule) and rule.policy is None and not isinstance(rule, HybridRule):
+    if rule.stops_by_set_size:
         return rule.model_copy(update={"budget": 0, "on_empty": "all_labels"})
-    return Endless(schedule=rule.schedule, rule=rule)
+    return NeverStops(schedule=rule.schedule, rule=rule)
 
 
-def torch_entry(workload: Workload, kind: type[Engine], labels: Sequence[str]) -> Entry:
+def torch_entry(workload: Workload, kind: type[EagerEngine], labels: Sequence[str]) -> Entry:
     engine, rule, metrics = workload.served(kind)
     return Entry(
         kind.precision,
         rule.schedule,
         metrics,
         partial(predict, engine, rule, labels),
-        partial(count_sets, engine, endless(rule)),
-        lambda depth: partial(count_sets, kind(one_exit(workload.model, depth), ONE_EXIT), ONE_EXIT),
+        partial(stopped_rows, engine, without_stops(rule)),
+        lambda depth: partial(stopped_rows, kind(one_exit(workload.model, depth)), ONE_EXIT),
     )
 
 
-def exported_entry(workload: Workload, int8: bool, scratch: Path) -> Entry:
+def exported_entry(workload: Workload, labels: Sequence[str], int8: bool, scratch: Path) -> Entry:
     def with_one_exit(depth: int) -> Contestant:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         manifest = write_stages(folder, one_exit(workload.model, depth), (0,), int8)
-        stages = Stages(folder, manifest, torch.get_num_threads())
+        stages = OnnxEngine(folder, manifest, torch.get_num_threads())
         return lambda rows, size: stages.logits(rows.inputs, size)
 
     graphs, schedule, metrics = workload.exported(Path(tempfile.mkdtemp(dir=scratch)), int8)
@@ -119,33 +140,33 @@ def exported_entry(workload: Workload, int8: bool, scratch: Path) -> Entry:
         "int8" if int8 else "float32",
         schedule,
         metrics,
-        lambda rows, size: graphs.predict(rows, size, graphs.budget(None)),
+        partial(predict, graphs, graphs.policy({}), labels),
         lambda rows, size: graphs.logits(rows.inputs, size),
         with_one_exit,
     )
 
 
-def batches(model: MultiExitModel, rows: ReadAhead, size: int) -> list[ReadAhead]:
+def baseline_batches(model: MultiExitModel, rows: RowWindow, size: int) -> list[RowWindow]:
     """Baselines are grouped by length too."""
     if len(rows.inputs) <= size:
         return [rows]
     return [
-        ReadAhead(0, [rows.inputs[row] for row in ids], rows.groups and [rows.groups[row] for row in ids])
+        RowWindow([rows.inputs[row] for row in ids], rows.groups and [rows.groups[row] for row in ids])
         for ids in (part.tolist() for part in length_batches(model.lengths(rows.inputs), size))
     ]
 
 
-def stock(full: MultiExitModel, rows: ReadAhead, size: int) -> list[torch.Tensor]:
+def stock(full: MultiExitModel, rows: RowWindow, size: int) -> list[torch.Tensor]:
     """The library's own forward pass, and one head."""
     with serving(full.device), torch.inference_mode():
-        features = (full.backbone(full.on_device(part.inputs)) for part in batches(full, rows, size))
+        features = (full.backbone(full.on_device(part.inputs)) for part in baseline_batches(full, rows, size))
         return [full.heads[0](part).softmax(-1).cpu() for part in features]
 
 
-def dropping(model: MultiExitModel, eager: Contestant, rows: ReadAhead, size: int) -> list[Any]:
+def dropping(model: MultiExitModel, eager: Contestant, rows: RowWindow, size: int) -> list[Any]:
     """The obvious runtime: each batch shrinks as its rows finish."""
-    return [eager(part, size) for part in batches(model, rows, size)]
+    return [eager(part, size) for part in baseline_batches(model, rows, size)]
 
 
-def preprocessing(model: MultiExitModel, rows: ReadAhead, size: int) -> int:
-    return sum(len(model.prepare(part.inputs)) for part in batches(model, rows, size))
+def preprocessing(model: MultiExitModel, rows: RowWindow, size: int) -> int:
+    return sum(len(model.prepare(part.inputs)) for part in baseline_batches(model, rows, size))

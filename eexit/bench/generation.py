@@ -9,22 +9,21 @@ from typing import Any
 import torch
 
 from eexit.bench import timing
-from eexit.bench.tables import aligned
+from eexit.bench.classifier import aligned
 from eexit.data.settings import DataSettings
-from eexit.data.windows import tokenise
+from eexit.devices import serving
 from eexit.errors import EexitError
-from eexit.jobs.generation import prompts
-from eexit.jobs.generation.calibration import disagreement
-from eexit.jobs.language.evaluate import held_out_documents
+from eexit.generation import fitting as prompts
+from eexit.generation.fitting import disagreement
+from eexit.generation.generator import Generator
+from eexit.generation.plan import stored_prompts
+from eexit.generation.settings import GenerateOptions, GenerationSettings
 from eexit.models.adapters.hub import quiet
-from eexit.models.decoders.stock import to_stock
-from eexit.models.precision import serving
+from eexit.models.decoders import tokenise
+from eexit.models.decoders.families import to_stock
 from eexit.run.folder import Run
-from eexit.runtime.decoder_loading import load_exit_decoder
-from eexit.runtime.generation.generator import Generator
-from eexit.runtime.generation.options import GenerateOptions
-from eexit.runtime.generation.plan import stored_prompts
-from eexit.runtime.generation.settings import GenerationSettings
+from eexit.run.models import load_exit_decoder
+from eexit.tasks.language.task import held_out_documents
 
 STOCK, FULL, EXACT = "stock generate", "full depth", "exact"
 DEFAULT_ROWS = 8
@@ -85,7 +84,7 @@ def timed_prompts(run: Run, generator: Generator, rows: int, data: DataSettings 
         raise EexitError(f"{run.folder} holds no test prompts. Give documents with --data.path.")
     decoder = generator.model.decoder
     longest = min((generator.plan or GenerationSettings).prompt_tokens, decoder.context - 1)
-    documents = list(tokenise(decoder.tokenizer, held_out_documents(run, data, "test").texts[:rows]))
+    documents = list(tokenise(decoder.tokenizer, held_out_documents(run, data).texts[:rows]))
     return prompts.openings(documents, rows, prompts.lengths(longest, "test", data.seed))
 
 
@@ -132,7 +131,7 @@ def figures(name: str, tokens: dict[str, Tokens], seconds: dict[str, timing.Seco
     """A continuation may end sooner in one mode than in another, so each counts its own tokens."""
     counts = {each: sum(map(len, tokens[each])) for each in (name, FULL, STOCK)}
 
-    def speedup(rival: str) -> timing.Estimate:
+    def speedup(rival: str) -> timing.TimeEstimate:
         return timing.ratio(seconds[rival] / counts[rival], seconds[name] / counts[name])
 
     return {

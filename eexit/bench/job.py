@@ -1,38 +1,38 @@
 """`eexit.benchmark`: time a run, or a replay of exit depths on random weights."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from eexit.bench import EXPORTED, BenchSettings
 from eexit.bench.classifier import DEFAULT_BATCH_SIZES, bench_classifier, check_engines, rows_for
-from eexit.bench.replay import Replay, spread
-from eexit.bench.settings import EXPORTED, BenchSettings
-from eexit.bench.workloads import RunWorkload
-from eexit.data.settings import DataSettings
+from eexit.bench.timing import Timings
+from eexit.bench.workloads import Replay, RunWorkload, spread
+from eexit.config import refuse_unknown, with_options
+from eexit.data.settings import Data, DataSettings, as_data
 from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
-from eexit.methods.stochastic import StochasticRule
+from eexit.generation.generator import generating_device
 from eexit.models import Backbone
+from eexit.run import DEFAULT_ENGINE
 from eexit.run.folder import Run, open_run
-from eexit.runtime.decoder_loading import is_language_run
-from eexit.runtime.engines import GENERAL
-from eexit.runtime.engines.choice import serving_device
-from eexit.runtime.generation.generator import generating_device
+from eexit.serving.engines.choice import serving_device
 
 DEFAULT_FLOPS_FRACTION = 0.5
 
 
 def benchmark(
-    run: str | Path | None = None,
+    run: str | os.PathLike[str] | None = None,
     settings: BenchSettings | None = None,
     *,
-    data: DataSettings | None = None,
+    data: Data = None,
     backbone: Backbone | None = None,
-) -> dict[str, Any]:
+    **options: Any,
+) -> Timings:
     """Paired timings against the baselines, as plain data. Nothing in the run folder changes.
 
     Args:
@@ -40,12 +40,15 @@ def benchmark(
         settings: What to time.
         data: Other rows to time on; by default the run's test rows.
         backbone: For a run built on a backbone of your own, an instance of it.
+        options: Changes to `settings`, such as `batch_size=1`, and options of the data.
     """
-    settings = settings or BenchSettings()
+    settings = with_options(BenchSettings.of(settings), options)
+    data = None if data is None else as_data(data, options)
+    refuse_unknown(options, settings.option_names())
     opened = None if run is None else open_run(run)
     device = timed_device(settings, opened)
     announce(device)
-    if opened and is_language_run(opened) and not settings.replay:
+    if opened and opened.kind == "language_model" and not settings.replay:
         return bench_language(opened, settings, device, data)
     check_engines(settings.engines, device)
     if settings.replay:
@@ -61,9 +64,9 @@ def timed_device(settings: BenchSettings, run: Run | None) -> torch.device:
     """A classifier is calibrated for the device if need be. Other runs are timed where they are served."""
     if settings.device == "auto" and EXPORTED.keys() & settings.engines:
         return torch.device("cpu")
-    if run and not settings.replay and is_language_run(run):
+    if run and not settings.replay and run.kind == "language_model":
         return generating_device(run, settings.device)
-    if run and not settings.replay and isinstance(run.rule, StochasticRule):
+    if run and not settings.replay and run.origin.command == "bound":
         return serving_device(run, settings.device)
     return choose_device(settings.device)
 
@@ -78,23 +81,26 @@ def replayed_depths(settings: BenchSettings, run: Run | None, n_blocks: int) -> 
         )
     if not (metrics := run.metrics)["n_test"]:
         raise EexitError(f"{run.folder} has no test rows whose exits could be replayed. Give --depths.")
-    counts, scale = Counter[int](), n_blocks * metrics["depth_fraction"] / metrics["expected_depth"]
-    for depth, count in zip(metrics["exit_depths"], metrics["exit_counts"], strict=True):
+    counts, scale = Counter[int](), n_blocks * metrics.depth_fraction / metrics.expected_depth
+    for depth, count in zip(metrics.exit_depths, metrics.exit_counts, strict=True):
         counts[max(1, round(depth * scale))] += count
     return counts
 
 
 def bench_language(
     run: Run, settings: BenchSettings, device: torch.device, data: DataSettings | None
-) -> dict[str, Any]:
+) -> Timings:
     from eexit.bench.generation import bench_generation
 
     sizes = settings.batch_sizes([1])
-    if settings.engines != [GENERAL] or len(sizes) > 1:
+    if settings.engines != [DEFAULT_ENGINE] or len(sizes) > 1:
         raise EexitError("A language model is timed on the eager engine, at one --batch_size.")
     options: dict[str, Any] = {
         "repeats": settings.repeats,
         "max_new_tokens": settings.max_new_tokens,
         "data": data,
     }
-    return bench_generation(run, device=device, batch_size=sizes[0], rows=settings.rows, **options)
+    return Timings(
+        bench_generation(run, device=device, batch_size=sizes[0], rows=settings.rows, **options),
+        kind="language_model",
+    )

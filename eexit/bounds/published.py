@@ -7,6 +7,9 @@ influenced nothing in the predictor.
 import math
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 PRIOR_VARIANCE, POSTERIOR_VARIANCE = 0.1, 0.01
 """The paper's "PAC-Bayes hyperparameters", both read as variances."""
 
@@ -105,3 +108,18 @@ def observed_gap(held_out_error: float, train_error: float) -> float:
 def tightness(bound_gap: float, observed: float) -> float:
     """A bound's gap over the observed one. It is NaN unless the observed gap is positive."""
     return bound_gap / observed if observed > 0 else math.nan
+
+
+def linear_rademacher(inputs: Tensor, norm: float, draws: int = 64, seed: int = 0) -> float:
+    """R_n of the linear functions of `inputs` [rows, features] whose weights have at most this norm.
+
+    For each draw of signs the supremum is exact: norm * |sum of sign * input| / n.
+    """
+    signs = torch.randint(2, (draws, len(inputs)), generator=torch.Generator().manual_seed(seed)) * 2 - 1
+    return norm * float((signs.double() @ inputs.double()).norm(dim=1).mean()) / len(inputs)
+
+
+def layer_rademacher(inputs: Tensor, weight: Tensor, bias: Tensor) -> float:
+    """The same for one logit of an output layer, whose weights may be as long as its longest."""
+    norm = float(torch.cat([weight, bias[:, None]], 1).norm(dim=1).max())
+    return linear_rademacher(torch.cat([inputs, torch.ones(len(inputs), 1)], 1), norm)

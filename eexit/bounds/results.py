@@ -31,7 +31,7 @@ class Complexity:
 
 
 @dataclass(frozen=True)
-class Result:
+class PublishedResult:
     name: str
     role: str
     term: float
@@ -95,22 +95,24 @@ def growth_terms(seen: Observed, dimension: int, constant: float, delta: float) 
     }
 
 
-def judged(name: str, term: float, seen: Observed) -> Result:
+def judged(name: str, term: float, seen: Observed) -> PublishedResult:
     """A published value is certified only by being at least a bound that is proven."""
     value = seen.error + term
     reason = seen.proven if isinstance(seen.proven, str) else None if value >= seen.proven else REPEATS
-    return Result(name, seen.role, term, value, reason is None, reason)
+    return PublishedResult(name, seen.role, term, value, reason is None, reason)
 
 
-def as_published(seen: Observed, model: Complexity, delta: float) -> list[Result]:
+def as_published(seen: Observed, model: Complexity, delta: float) -> list[PublishedResult]:
     results = [judged(name, term, seen) for name, term in explicit_terms(seen, model, delta).items()]
     if model.rademacher is not None:
         terms = complexity_terms(seen, model.rademacher)
-        results += [Result(name, seen.role, term, None, False, NO_RISK) for name, term in terms.items()]
+        results += [
+            PublishedResult(name, seen.role, term, None, False, NO_RISK) for name, term in terms.items()
+        ]
     if model.dimension is not None:
         terms = growth_terms(seen, model.dimension, model.constant, delta)
         results += [
-            Result(name, seen.role, term, seen.error + term, False, NO_CONSTANT)
+            PublishedResult(name, seen.role, term, seen.error + term, False, NO_CONSTANT)
             for name, term in terms.items()
         ]
     return results

@@ -1,28 +1,29 @@
-"""The `eexit` command. Each subcommand is a module with `main(args)`, imported only when it is run."""
+"""The `eexit` command. Each subcommand is a function of its arguments, imported only when it is run."""
 
-import importlib
 import logging
 import os
+import pkgutil
 import re
 import sys
 
 from eexit.errors import EexitError
 
 COMMANDS = {
-    "fit": "Train exit heads, calibrate, certify and test.",
-    "evaluate": "Measure a run on its test role, or on other data.",
-    "certify": "Certify any model's logits, or recalibrate a run on fresh data.",
-    "bound": "Prove a PAC-Bayes bound from the train rows of a frozen run.",
-    "predict": "Print a certified set for each row of a file.",
-    "generate": "Continue a prompt with a language model that skips layers.",
-    "bench": "Time a run against its baselines.",
-    "export": "Write a run as ONNX stages that need no torch.",
-    "study": "Run an experiment over cells, seeds and role draws.",
+    "fit": ("fit", "Train exit heads, calibrate, certify and test."),
+    "evaluate": ("measure", "Measure a run or an export on its test role, or on other data."),
+    "certify": ("certify", "Certify any model's logits, or recalibrate a run on fresh data."),
+    "bound": ("certify", "Prove a PAC-Bayes bound from the train rows of a frozen run."),
+    "predict": ("predict", "Print a certified set for each row of a file."),
+    "generate": ("predict", "Continue a prompt with a language model that skips layers."),
+    "bench": ("measure", "Time a run against its baselines."),
+    "export": ("certify", "Write a run as ONNX stages that need no torch."),
+    "study": ("measure", "Run an experiment over cells, seeds and role draws."),
 }
+"""Each command's module, and what it does."""
 
 
 def usage() -> str:
-    lines = [f"  {name:<10}{summary}" for name, summary in COMMANDS.items()]
+    lines = [f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()]
     return "\n".join(
         ["usage: eexit COMMAND [options]", "", *lines, "", "eexit COMMAND --help lists its options."]
     )
@@ -51,7 +52,7 @@ def main(argv: list[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        importlib.import_module(f"eexit.cli.{command}").main(args)
+        pkgutil.resolve_name(f"eexit.cli.{COMMANDS[command][0]}:{command}_command")(args)
     except BrokenPipeError:  # The reader, such as `head`, has gone.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0 if command in ("predict", "generate") else 141

@@ -12,26 +12,21 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from eexit.cli.parsing import ENGINES_HELP, Parser
-from eexit.cli.recipes import given_option, with_recipes
+from eexit.cli.parsing import ENGINES_HELP, Parser, given_option, with_recipes
 from eexit.data.settings import DataSettings
 from eexit.distributed import has_process_group
 from eexit.errors import EexitError
-from eexit.jobs.certification import EXAMPLES
-from eexit.jobs.fit import fit
-from eexit.jobs.language.fit import LANGUAGE_TRAINER_DEFAULTS, fit_language_model
+from eexit.generation.settings import GenerationSettings
 from eexit.methods.settings import MethodSettings
 from eexit.models import ModelSettings
-from eexit.report.language import closing_text
-from eexit.report.summary import closing_table
+from eexit.pipeline.fit import TASKS, fit
 from eexit.run.folder import Run
-from eexit.runtime.decoder_loading import TASK as LANGUAGE
-from eexit.runtime.generation.settings import GenerationSettings
-from eexit.training.faults import explained_faults, tied_to_launcher
+from eexit.tasks import EXAMPLES, task_of
+from eexit.training.launchers import explained_faults, tied_to_launcher
 from eexit.training.settings import LanguageTrainingSettings, TrainingSettings
 from eexit.training.trainers import TRAINER_DEFAULTS, as_list, quiet_lightning
 
-CLASSIFICATION = "classification"
+CLASSIFICATION, LANGUAGE = TASKS
 TASK_HELP = "Each task has some options of its own: see `eexit fit --task language_model --help`."
 
 
@@ -79,7 +74,7 @@ class FitCLI(LightningCLI):
             )
             parser.add_class_arguments(TrainingSettings, "training")
         parser.add_lightning_class_args(Trainer, "trainer")
-        defaults = TRAINER_DEFAULTS | (LANGUAGE_TRAINER_DEFAULTS if self.task == LANGUAGE else {})
+        defaults = TRAINER_DEFAULTS | dict(task_of(TASKS[self.task]).trainer_defaults)
         parser.set_defaults({f"trainer.{name}": value for name, value in defaults.items()})
 
     def _set_seed(self) -> None:
@@ -107,12 +102,13 @@ class FitCLI(LightningCLI):
         language = self.task == LANGUAGE
         names = ("generation",) if language else ("cache", "engines", "cpu_threshold")
         own = {name: options[name] for name in names}
-        return (fit_language_model if language else fit)(
+        return fit(
             Path(options.out),
             options.data,
             options.model,
             options.training,
             method,
+            task=options.task,
             trainer=vars(options.trainer),
             seed=int(options.seed_everything),
             examples=options.examples,
@@ -121,10 +117,10 @@ class FitCLI(LightningCLI):
         )
 
 
-def main(args: list[str]) -> None:
+def fit_command(args: list[str]) -> None:
     cli = FitCLI(args)
     # Lightning's progress bar writes to standard output.
     with redirect_stdout(sys.stderr), tied_to_launcher(), explained_faults():
         run = cli.run()
         if not has_process_group() or torch.distributed.get_rank() == 0:
-            print((closing_text if cli.task == LANGUAGE else closing_table)(run))
+            print(run)

@@ -1,12 +1,14 @@
-"""Argument errors as one message, without the page of usage."""
+"""What the commands share: a parser whose errors are one message, and `--config` with shipped recipes."""
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 from jsonargparse import ArgumentParser, get_loader, set_loader
 
+from eexit.config import find_config
 from eexit.errors import EexitError
 
 ENGINES_HELP = "Engines to calibrate besides eager, each with its own threshold, such as [eager-bf16,graphs]."
@@ -91,3 +93,29 @@ def policy_of(options: Any) -> dict[str, Any]:
     if clash := sorted(options.policy.keys() & NOT_POLICY):
         raise EexitError(f"{clash[0]} is not a policy option.")
     return options.policy | ({} if options.budget is None else {"budget": options.budget})
+
+
+FLAGS = ("--config", "-c")
+
+
+def given_option(args: list[str], name: str) -> str | None:
+    """The last value that flags or config files give a top-level option, before any parser has run."""
+    value = None
+    for previous, arg in zip(["", *args], args, strict=False):
+        if previous == f"--{name}" or arg.startswith(f"--{name}="):
+            value = arg.removeprefix(f"--{name}=")
+        elif previous in FLAGS and Path(arg).is_file():
+            root = yaml.compose(Path(arg).read_text(encoding="utf-8"), yaml.SafeLoader)
+            entries = root.value if isinstance(root, yaml.MappingNode) else []
+            value = next((str(given.value) for key, given in entries if key.value == name), value)
+    return value
+
+
+def with_recipes(args: list[str]) -> list[str]:
+    resolved = []
+    for previous, arg in zip(["", *args], args, strict=False):
+        if arg.startswith("--config="):
+            resolved += ["--config", find_config(arg.removeprefix("--config="))]
+        else:
+            resolved.append(find_config(arg) if previous in FLAGS else arg)
+    return resolved

@@ -1,36 +1,44 @@
-"""Checks of the guarantee's one assumption. They can raise a doubt; they can never confirm it."""
+"""Checks of the guarantee's one assumption. They can raise a doubt; they can never confirm it.
+
+It needs no torch, so that an export can be monitored.
+"""
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import ArrayLike
 
-from eexit.conformal.outputs import Costs
-from eexit.conformal.ranks import exact_level
+from eexit.errors import EexitError
 
 LEVEL = 0.01
 BIN_EDGES = np.linspace(-12, 20, 1023)
 STAKES = np.array([-0.9, -0.5, -0.25, -0.1, 0.1, 0.25, 0.5, 0.9])
 
 
-def confidence(logits: Tensor) -> Tensor:
+def confidence(logits: ArrayLike) -> np.ndarray:
     """The log-odds of the likeliest label: a score that needs no label. [..., labels] -> [...]."""
-    logits = logits.double()
-    best, label = logits.max(-1, keepdim=True)
-    return best.squeeze(-1) - logits.scatter(-1, label, -torch.inf).logsumexp(-1)
+    ordered = np.partition(np.asarray(logits, dtype=np.float64), -1)
+    best, others = ordered[..., -1], ordered[..., :-1]
+    second = np.nan_to_num(others.max(-1), neginf=0.0)
+    with np.errstate(divide="ignore"):  # Every other label may be ruled out.
+        return best - second - np.log(np.exp(others - second[..., None]).sum(-1))
 
 
-def label_free_scores(confidences: Tensor, costs: Costs) -> Tensor:
-    """[rows, scores]: these confidences [rows, exits], and the log cost of the first exit, which follows a
-    text's length. It is shifted into the range of the monitor's bins, and rounded so that equal costs tie."""
-    size = (costs.backbone[:, :1].log() - 15).round(decimals=4)
-    return torch.cat([confidences, size.expand(len(confidences), 1)], dim=1)
+def label_free_scores(confidences: ArrayLike, first_costs: ArrayLike) -> np.ndarray:
+    """[rows, scores]: these confidences [rows, exits], and a score for the size of each row.
+
+    That is the log of the first exit's cost [rows or 1], which follows a text's length. It is shifted into
+    the range of the monitor's bins, and rounded so that equal costs tie.
+    """
+    confidences = np.asarray(confidences, dtype=np.float64)
+    size = (np.log(np.asarray(first_costs, dtype=np.float64)) - 15).round(4)
+    return np.column_stack([confidences, np.broadcast_to(size, len(confidences))])
 
 
-def two_sample_p(first: Tensor, second: Tensor) -> float:
+def two_sample_p(first: ArrayLike, second: ArrayLike) -> float:
     """Kolmogorov-Smirnov on each column of scores [rows, columns], with Bonferroni's correction."""
     from scipy.stats import ks_2samp
 
-    return min(1.0, first.shape[1] * float(ks_2samp(first.numpy(), second.numpy()).pvalue.min()))
+    p_values = ks_2samp(np.asarray(first), np.asarray(second)).pvalue
+    return min(1.0, len(p_values) * float(p_values.min()))
 
 
 def coverage_p(covered: int, n_test: int, n_calibration: int, rank: int) -> float:
@@ -50,12 +58,14 @@ class DriftMonitor:
     bins, so memory is constant.
     """
 
-    def __init__(self, reference: Tensor, level: float = LEVEL, seed: int = 0) -> None:
-        self.level, self.random = (
-            float(exact_level(level, "The monitor's level")),
-            np.random.default_rng(seed),
-        )
-        places = BIN_EDGES.searchsorted(reference.numpy()).T
+    def __init__(self, reference: ArrayLike, level: float = LEVEL, seed: int = 0) -> None:
+        if not 0 < level < 1:
+            raise EexitError(
+                f"The monitor's level must lie strictly between 0 and 1, such as 0.01; got {level}."
+            )
+        self.level = float(level)
+        self.random = np.random.default_rng(seed)
+        places = BIN_EDGES.searchsorted(np.asarray(reference)).T
         self.counts = np.stack([np.bincount(column, minlength=len(BIN_EDGES) + 1) for column in places])
         self.capital, self.peak, self.rows = np.zeros((len(places), 2, len(STAKES))), 1.0, 0
 
@@ -68,9 +78,9 @@ class DriftMonitor:
         """Once raised, it stays raised."""
         return self.p_value <= self.level
 
-    def update(self, scores: Tensor) -> None:
+    def update(self, scores: ArrayLike) -> None:
         """Take scores [rows, scores], like the reference, in the order in which the rows arrived."""
-        for places in BIN_EDGES.searchsorted(scores.numpy()):
+        for places in BIN_EDGES.searchsorted(np.asarray(scores)):
             self.rows += 1
             ranks = np.array([self.rank(*each) for each in zip(self.counts, places, strict=True)])
             shifted_or_spread = np.stack([2 * ranks - 1, 4 * abs(ranks - 0.5) - 1], axis=1)

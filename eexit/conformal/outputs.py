@@ -217,3 +217,26 @@ def check_logits(logits: Tensor, name: str, first_row: int = 0) -> None:
     if broken.any():
         row = first_row + int(broken.nonzero()[0, 0])
         raise EexitError(f"{name}: row {row} holds NaN, +inf or only -inf, so it has no probabilities.")
+
+
+HASHED_VALUES = 512
+
+
+def row_hashes(chunk: Chunk) -> Tensor:
+    values = chunk.logits.flatten(1)
+    sample = values[:, :: max(1, values.shape[1] // HASHED_VALUES)].float().numpy()
+    return torch.tensor(
+        [hash((row.tobytes(), label)) for row, label in zip(sample, chunk.labels.tolist(), strict=True)]
+    )
+
+
+def same_rows(first: ExitOutputs, second: ExitOutputs, among: Tensor | slice = slice(None)) -> bool:
+    """Whether the roles are equal, or one is mostly a copy of rows of the other, in any order.
+
+    Saturated or coarse logits tie by chance, so only rows that are unique within their own role count.
+    `among` limits the first role to the rows that are not already known to be repeats.
+    """
+    hashes = [first.gather(row_hashes)[among], second.gather(row_hashes)]
+    singles = [values[counts == 1] for values, counts in (each.unique(return_counts=True) for each in hashes)]
+    shared = int(torch.isin(singles[0], singles[1]).sum())
+    return torch.equal(hashes[0], hashes[1]) or shared > min(map(len, hashes)) / 2

@@ -39,18 +39,6 @@ def log_wealth(losses: Tensor, risk: float, delta: float, bound: float = 1.0) ->
     return float((-bets * (losses - risk)).log1p().cumsum(0).max())
 
 
-def betting_upper_bound(losses: Tensor, delta: float, bound: float = 1.0) -> float:
-    """The WSR bound on the risk. The losses [rows] must be in random order, never sorted."""
-    from scipy.optimize import brentq  # Slow to import, and not needed to load a run.
-
-    def surplus(risk: float) -> float:
-        return max(log_wealth(losses, risk, delta, bound), 0.0) + math.log(delta)
-
-    if surplus(0.0) > 0:
-        return 0.0
-    return float(brentq(surplus, 0.0, bound)) if surplus(bound) > 0 else bound
-
-
 def last_of_leading(passes: list[bool]) -> int | None:
     """Fixed-sequence testing: the last threshold before the first failure."""
     count = [*passes, False].index(False)

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from eexit.data.arrow import StoredImage
-from eexit.data.image_folders import find_image
-from eexit.data.names import unwrap_label
-from eexit.data.tables import Reading, Table
+from eexit.data.columns import unwrap_label
+from eexit.data.readers.arrow import StoredImage
+from eexit.data.readers.image_folders import find_image
+from eexit.data.tables import DataTable, Reading
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, InputKind
 
@@ -27,7 +27,7 @@ class BadRows(EexitError):
 
 
 def read_inputs_at(
-    table: Table, positions: Sequence[int], kind: InputKind, columns: Sequence[str], reading: Reading
+    table: DataTable, positions: Sequence[int], kind: InputKind, columns: Sequence[str], reading: Reading
 ) -> Sequence[Input]:
     if kind == "image":
         return _read(table, positions, columns[0], partial(_image, reading=reading))
@@ -35,12 +35,12 @@ def read_inputs_at(
     return texts[0] if kind == "text" else list(zip(texts[0], texts[1], strict=True))
 
 
-def read_labels_at(table: Table, positions: Sequence[int], column: str) -> list[str]:
+def read_labels_at(table: DataTable, positions: Sequence[int], column: str) -> list[str]:
     """Labels as spelled. Where the schema has names, its ids become those names."""
     return _read(table, positions, column, _label)
 
 
-def read_strings_at(table: Table, positions: Sequence[int], column: str, what: str) -> list[str]:
+def read_strings_at(table: DataTable, positions: Sequence[int], column: str, what: str) -> list[str]:
     return _read(table, positions, column, partial(_string, what=what))
 
 
@@ -56,7 +56,10 @@ def single_item(cell: Any) -> Any:
 
 
 def _read(
-    table: Table, positions: Sequence[int], column: str, convert: Callable[[Table, int, str, Any], Value]
+    table: DataTable,
+    positions: Sequence[int],
+    column: str,
+    convert: Callable[[DataTable, int, str, Any], Value],
 ) -> list[Value]:
     """Convert one column's cells, or raise `BadRows` with all that fail."""
     values, problems = [], {}
@@ -70,7 +73,7 @@ def _read(
     return values
 
 
-def _string(table: Table, position: int, column: str, cell: Any, what: str) -> str:
+def _string(table: DataTable, position: int, column: str, cell: Any, what: str) -> str:
     if is_missing(cell):
         raise _missing(table, position, column, what)
     if isinstance(cell, list | dict | bytes | Path | StoredImage):
@@ -78,7 +81,7 @@ def _string(table: Table, position: int, column: str, cell: Any, what: str) -> s
     return str(cell)
 
 
-def _label(table: Table, position: int, column: str, cell: Any) -> str:
+def _label(table: DataTable, position: int, column: str, cell: Any) -> str:
     label = _string(table, position, column, single_item(cell), "label")
     if (names := table.class_names.get(column)) is None:
         if label in SPREADSHEET_ERRORS:
@@ -92,7 +95,7 @@ def _label(table: Table, position: int, column: str, cell: Any) -> str:
     return names[int(label)]
 
 
-def _missing(table: Table, position: int, column: str, what: str) -> EexitError:
+def _missing(table: DataTable, position: int, column: str, what: str) -> EexitError:
     if table.paths:
         return EexitError(f"{table.place(position)} has no {what}. Move it into the folder of its class.")
     return EexitError(
@@ -100,7 +103,7 @@ def _missing(table: Table, position: int, column: str, what: str) -> EexitError:
     )
 
 
-def _text(table: Table, position: int, column: str, cell: Any, reading: Reading) -> str:
+def _text(table: DataTable, position: int, column: str, cell: Any, reading: Reading) -> str:
     text = _string(table, position, column, cell, "text")
     if len(text) > (limit := reading.limits.max_row_length):
         raise EexitError(
@@ -116,7 +119,7 @@ def _text(table: Table, position: int, column: str, cell: Any, reading: Reading)
     return text
 
 
-def _image(table: Table, position: int, column: str, cell: Any, reading: Reading) -> EncodedImage:
+def _image(table: DataTable, position: int, column: str, cell: Any, reading: Reading) -> EncodedImage:
     if isinstance(cell, dict):
         cell = cell.get("bytes") or cell.get("path")
     if is_missing(cell) or not isinstance(cell, str | int | bytes | Path | StoredImage):

@@ -1,24 +1,85 @@
-"""Which split each role draws from, and how many rows. No rule here depends on which label a row has."""
+"""Dealing rows to roles: which split each draws from, and how many rows or clusters.
 
-from collections.abc import Callable, Mapping, Sequence
+No rule reads a label.
+"""
+
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
 import numpy as np
 
-from eexit.data.clusters import Units
+from eexit.data.cells import read_strings_at
+from eexit.data.columns import ColumnChoice
 from eexit.data.rows import ROLES
 from eexit.data.settings import DataSettings
 from eexit.data.sources import Sources, Split
-from eexit.data.tables import listed
+from eexit.data.tables import fold, listed
 from eexit.errors import EexitError
+from eexit.inputs import input_key
+
+
+@dataclass(frozen=True)
+class SamplingUnits:
+    """A split's clusters in random order, each with one random row. Without clusters, each row is a unit."""
+
+    rows: np.ndarray
+    clusters: np.ndarray | None = None
+    """[the split's rows]: a hash of each row's cluster."""
+    left_out: int = 0
+
+    def with_all_rows(self, rows: np.ndarray, seed: int) -> np.ndarray:
+        """Every row of these rows' clusters, in random order."""
+        if self.clusters is None:
+            return rows
+        return np.random.RandomState(seed).permutation(
+            np.isin(self.clusters, self.clusters[rows]).nonzero()[0]
+        )
+
+
+def cluster_key(name: str, known: Collection[int] = ()) -> int:
+    """A hash that is the same for 17 and 17.0. Runs of format 1 hashed 17.0 as it stood: see `known`."""
+    plain = re.sub(r"^\+?(-?\d+)(\.0+)?$", r"\1", fold(name))
+    as_float = input_key(f"{plain}.0") if known else None
+    return as_float if as_float is not None and as_float in known else input_key(plain)
+
+
+def shuffled(split: Split, seed: int) -> np.ndarray:
+    """The split's rows in random order. NumPy keeps `RandomState`'s stream the same in every release."""
+    return np.random.RandomState(seed).permutation(split.size)
+
+
+def units_of(
+    split: Split, choice: ColumnChoice, seed: int, taken: np.ndarray, known: Collection[int] = ()
+) -> SamplingUnits:
+    """Clusters in `taken` belong to another role, and are left out. `known` are those that a run stores."""
+    order = shuffled(split, seed)
+    if choice.cluster_of(split.tables[0]) is None:
+        return SamplingUnits(order)
+    clusters = np.array([cluster_key(name, known) for name in cluster_names(split, choice)], dtype=np.int64)
+    names, first = np.unique(clusters[order], return_index=True)
+    free = ~np.isin(names, taken)
+    # A second shuffle, since large clusters come early in the order of first rows.
+    rows = np.random.RandomState(seed ^ 1).permutation(order[first[free]])
+    return SamplingUnits(rows, clusters, int((~free).sum()))
+
+
+def cluster_names(split: Split, choice: ColumnChoice) -> list[str]:
+    return [
+        name
+        for table in split.tables
+        for name in read_strings_at(table, range(len(table)), choice.required_cluster(table), "cluster")
+    ]
+
 
 SHARES = {"train": 50, "design": 14, "calibration": 18, "test": 18}
 """How the roles that share a split divide it."""
 MOST_ROWS = {"design": 1_000, "calibration": 3_000, "test": 20_000}
 POOL_ROWS = 400
 DESIGN_ROWS = 100
-HELD_OUT = ("test", "validation")
+HELD_OUT_SPLITS = ("test", "validation")
 
 
 def train_split(sources: Sources) -> Split:
@@ -46,7 +107,7 @@ def assign_splits(sources: Sources, labelled: Callable[[Split], bool]) -> tuple[
     """Each role's split, and notices of the splits that are left out."""
     chosen = own_splits(sources)
     train = chosen["train"]
-    official = {name: sources.splits[name] for name in HELD_OUT if name in sources.splits}
+    official = {name: sources.splits[name] for name in HELD_OUT_SPLITS if name in sources.splits}
     wanted = official.values() if len(chosen) < len(ROLES) else ()
     unlabelled = [split for split in wanted if split not in chosen.values() and not labelled(split)]
     usable = [split for split in wanted if split != train and split not in unlabelled]
@@ -109,7 +170,7 @@ def _notices(sources: Sources, chosen: Mapping[str, Split], reasons: Mapping[Spl
 
 def divide(
     split: Split,
-    units: Units,
+    units: SamplingUnits,
     roles: Sequence[str],
     settings: DataSettings,
     own: bool,
@@ -135,7 +196,7 @@ def divide(
 
 
 def divide_fresh(
-    split: Split, units: Units, roles: Sequence[str], settings: DataSettings
+    split: Split, units: SamplingUnits, roles: Sequence[str], settings: DataSettings
 ) -> dict[str, np.ndarray]:
     """Rows for a finished run's calibration or test role: all of them, or for both roles half each."""
     available = len(units.rows)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from eexit.conformal.scores import UNSEEN
-from eexit.data.names import unwrap_label
+from eexit.data.columns import unwrap_label
 from eexit.data.tables import fold, listed
 from eexit.errors import EexitError
 

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from eexit.data.formats import is_table
-from eexit.data.lines import format_suffix, is_gzipped
+from eexit.data.readers import is_table
+from eexit.data.readers.delimited import format_suffix, is_gzipped
 from eexit.data.tables import IMAGE_SUFFIXES, fold, listed
 from eexit.errors import EexitError
 

@@ -10,7 +10,7 @@ from rapidfuzz.distance import Indel
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from eexit.data.cells import is_missing
-from eexit.data.tables import Table
+from eexit.data.tables import DataTable
 from eexit.inputs import Input, open_image
 
 CHECKED_ROWS, TRAIN_TEXTS, TRAIN_IMAGES, TEXTS_AT_ONCE = 300, 100_000, 10_000, 10_000
@@ -21,7 +21,7 @@ SAME_WORDS = 0.8
 """Two texts are near-copies if this share of their words is in both, in the same order."""
 NEIGHBOURS, NEAR_IMAGE = 12, 0.35
 """An image is a near-copy if its nearest train image is within this share of the distance to its twelfth."""
-MANY = 0.1
+MANY_NEAR = 0.1
 SCANNED_ROWS = 20_000
 NAMES_AN_OWNER = re.compile(
     r"(^|[\W_])id$|user|customer|client|patient|subject|author|account|session|thread|ticket|doc|speaker",
@@ -38,7 +38,7 @@ def near_copy_warning(calibration: Sequence[Input], train: Sequence[Input], unit
     count = (
         near_texts(checked, train[:TRAIN_TEXTS]) if is_text else near_images(checked, train[:TRAIN_IMAGES])
     )
-    if count < max(3, MANY * len(checked)):
+    if count < max(3, MANY_NEAR * len(checked)):
         return None
     return (
         f"{count} of {len(checked)} calibration {unit} that were checked are near-copies of train {unit}. "
@@ -85,7 +85,7 @@ def near_images(checked: Sequence[Input], train: Sequence[Input]) -> int:
     return int((distances[:, 0] < NEAR_IMAGE * distances[:, -1]).sum())
 
 
-def cluster_like(table: Table, columns: Sequence[str]) -> list[str]:
+def cluster_like(table: DataTable, columns: Sequence[str]) -> list[str]:
     """Those of these columns whose values tie a few rows each together, as a customer's number does."""
     found = []
     for name in (name for name in columns if table.kinds[name] != "image"):

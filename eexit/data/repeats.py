@@ -153,9 +153,7 @@ def separate(
 
 
 def plan_reserve(rows: ByRole, from_train: bool, seed: int) -> Reserve:
-    """Where the reserve is drawn from the train rows' source, it need be no larger than two calibration
-    roles.
-    """
+    """Size the reserve. If it comes from the train rows' source, two calibration roles' worth is enough."""
     distinct = len(seen_in(*(rows[role] for role in FITTED)).unique())
     return Reserve(min(MOST_RESERVED, 2 * len(rows["calibration"]) / distinct if from_train else 1), seed)
 

@@ -1,28 +1,175 @@
-"""The four roles of a new run, and held-out rows for a finished one."""
+"""Reading the four roles of a new run, and held-out rows for a finished one."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
 
 from eexit.conformal.scores import UNSEEN
-from eexit.data.clusters import Units, units_of
-from eexit.data.columns import ColumnChoice
-from eexit.data.division import HELD_OUT, assign_splits, divide, divide_fresh, own_splits, train_split
-from eexit.data.drawn import Drawn, check_labelled, draw, is_labelled
-from eexit.data.labels import build_label_list
-from eexit.data.names import is_index
+from eexit.data.cells import BadRows, read_inputs_at, read_labels_at, read_strings_at
+from eexit.data.columns import ColumnChoice, is_index
+from eexit.data.division import (
+    HELD_OUT_SPLITS,
+    SamplingUnits,
+    assign_splits,
+    divide,
+    divide_fresh,
+    own_splits,
+    train_split,
+    units_of,
+)
+from eexit.data.labels import build_label_list, encode_labels, ids_to_names
 from eexit.data.near_copies import cluster_like
+from eexit.data.readers.delimited import format_suffix
 from eexit.data.rows import ROLES, Columns, LabelledRows, Roles
-from eexit.data.screening import LabelledSources
+from eexit.data.screening import DECODED_IMAGES, LabelledSources, check_accepted, has_labels, name_bad_rows
 from eexit.data.settings import DataSettings
 from eexit.data.sources import Sources, Split
-from eexit.data.tables import Table, listed
+from eexit.data.tables import DataTable, Reading, fold, listed
 from eexit.errors import EexitError
+from eexit.inputs import EncodedImage, Input, check_image, input_key
 
-BY_ROW, MOST_BY_ROW = "test by row", 3_000
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class SampledRows:
+    """One role's rows, with the labels still as they were spelled."""
+
+    origin: str
+    inputs: list[Input]
+    labels: list[str]
+    groups: list[str] | None
+    has_schema: bool
+    notices: tuple[str, ...]
+    clusters: np.ndarray | None = None
+    name_bad_rows: Callable[[], None] = lambda: None
+    """Raises for all the bad rows of the split, once one has been met."""
+
+    def with_ids_named(self, names: Sequence[str]) -> Self:
+        if self.has_schema:
+            return self
+        labels, notices = ids_to_names(self.labels, names, self.origin)
+        return replace(self, labels=labels, notices=(*self.notices, *notices))
+
+    def finish(self, names: Sequence[str], role: str) -> tuple[LabelledRows, list[str]]:
+        labels, notices = encode_labels(self.labels, names, role)
+        try:
+            checked = [self._checked(value) for value in self.inputs]
+        except EexitError:
+            self.name_bad_rows()
+            raise
+        keys = torch.tensor([key for key, _ in checked], dtype=torch.int64)
+        if dim := sum(is_dim for _, is_dim in checked):
+            notices.append(
+                f"{dim:,} {role} images have 16 bits but use at most 12, so they are read as nearly black. "
+                "If they are 12-bit, multiply them by 16."
+            )
+        clusters = None if self.clusters is None else torch.from_numpy(self.clusters)
+        return LabelledRows(self.inputs, labels, keys, self.origin, self.groups, clusters), [
+            *self.notices,
+            *notices,
+        ]
+
+    def _checked(self, value: Input) -> tuple[int, bool]:
+        """The input's key, and whether it is a dim 16-bit image."""
+        if not isinstance(value, EncodedImage):
+            return input_key(value), False
+        value = replace(value, source=value.read())
+        return input_key(value), check_image(value, decode=len(self.inputs) <= DECODED_IMAGES)
+
+
+def draw(split: Split, rows: np.ndarray, choice: ColumnChoice, reading: Reading) -> SampledRows:
+    """Read the rows in file order, and return them in the order given."""
+    first = choice.labelled(split.tables[0])
+    within_split = replace(choice, stored=first, group=first.group)
+    inputs: list[Input] = []
+    labels: list[str] = []
+    groups: list[str] = []
+    try:
+        for table, positions in split.by_table(np.sort(rows)):
+            columns = within_split.labelled(table)
+            check_accepted(table, positions, columns)
+            labels += read_labels_at(table, positions, columns.label)
+            inputs += read_inputs_at(table, positions, columns.kind, columns.inputs, reading)
+            if columns.group:
+                groups += map(str.strip, read_strings_at(table, positions, columns.group, "group"))
+    except BadRows:
+        name_bad_rows(split, within_split, reading)
+        raise
+    order = rows.argsort().argsort().tolist()
+    notices = (
+        *(notice for table in split.tables for notice in table.notices),
+        *_renamed(split, first, choice),
+        *_swallowed(split, inputs, labels),
+    )
+    return SampledRows(
+        split.origin,
+        _in_order(inputs, order),
+        _in_order(labels, order),
+        _in_order(groups, order) if first.group else None,
+        first.label_ids,
+        tuple(dict.fromkeys(notices)),
+        name_bad_rows=partial(name_bad_rows, split, within_split, reading),
+    )
+
+
+def _in_order(values: Sequence[Value], order: Sequence[int]) -> list[Value]:
+    return [values[position] for position in order]
+
+
+def _swallowed(split: Split, inputs: Sequence[Input], labels: Sequence[str]) -> list[str]:
+    """Two stray quotes make valid CSV of the rows between them. Their labels then show inside one text."""
+    if format_suffix(Path(split.tables[0].name)) not in (".csv", ".txt"):
+        return []
+    known = set(labels)
+    texts = (text for value in inputs for text in (value if isinstance(value, tuple) else [value]))
+    for text in texts:
+        if isinstance(text, str) and "\n" in text:
+            edges = re.findall(r"[,;]([^,;\n]*)\n", text) + re.findall(r"\n([^,;\n]*)[,;]", text)
+            if known.intersection(edges):
+                return [
+                    f"{split.origin}: the text {listed([text])} seems to hold other rows. If so, a quote "
+                    'opens it by mistake: put that cell in double quotes, and write each quote in it as "".'
+                ]
+    return []
+
+
+def _renamed(split: Split, found: Columns, choice: ColumnChoice) -> list[str]:
+    """Notices of where this split's columns depart from the training data's."""
+    if not (stored := choice.stored):
+        return []
+    notices = []
+    now, before = (*found.inputs, found.label), (*stored.inputs, stored.label)
+    if list(map(fold, now)) != list(map(fold, before)):
+        notices.append(f"{split.origin}: the columns {listed(now)} were read in place of {listed(before)}.")
+    if stored.group and not found.group:
+        notices.append(f"{split.origin} has no column {stored.group!r}, so its rows have no groups.")
+    if stored.cluster and not found.cluster:
+        notices.append(f"{split.origin} has no column {stored.cluster!r}, so each row counts on its own.")
+    return notices
+
+
+def is_labelled(split: Split, choice: ColumnChoice) -> bool:
+    """False where the label column is absent, or holds nothing but -1 and empty cells."""
+    return has_labels(split.tables, choice)
+
+
+def check_labelled(split: Split, choice: ColumnChoice) -> None:
+    choice.labelled(split.tables[0])
+    if not is_labelled(split, choice):
+        fix = "Use labelled rows"
+        if split.tables[0].paths:
+            fix = "Put each image in a folder named for its class, or give the table that labels the images"
+        raise EexitError(f"{split.origin} is unlabelled: every label is missing or -1. {fix}.")
+
+
+TEST_BY_ROW, MOST_BY_ROW = "test by row", 3_000
 NO_CLUSTERS = np.empty(0, dtype=np.int64)
 
 
@@ -43,16 +190,8 @@ def load_roles(settings: DataSettings) -> Roles:
         rows[role], more = drawn[role].finish(names, role)
         notices += more
     notices += [*_unread(first, columns, settings), *_scarce(rows["train"], names)]
-    by_row = drawn[BY_ROW].finish(names, "test")[0] if BY_ROW in drawn else None
+    by_row = drawn[TEST_BY_ROW].finish(names, "test")[0] if TEST_BY_ROW in drawn else None
     return Roles(rows, names, columns, tuple(dict.fromkeys(notices)), by_row)
-
-
-def load_held_out(
-    settings: DataSettings, label_names: Sequence[str], columns: Columns, role: str
-) -> tuple[LabelledRows, tuple[str, ...]]:
-    """Rows on which to evaluate (`role="test"`) or recalibrate (`"calibration"`) a run, and notices."""
-    roles = load_fresh(settings, label_names, columns, [role])
-    return roles.rows[role], roles.notices
 
 
 def load_fresh(
@@ -65,7 +204,7 @@ def load_fresh(
     """Held-out roles for a finished run. If they have one source, it is divided by position."""
     choice, sources = _open(settings, columns, label_names)
     splits = {role: held_out_split(sources, role, partial(is_labelled, choice=choice)) for role in roles}
-    drawn = dict[str, Drawn]()
+    drawn = dict[str, SampledRows]()
     for split in dict.fromkeys(splits.values()):
         check_labelled(split, choice)
         units = units_of(split, choice, settings.seed, NO_CLUSTERS, known_clusters)
@@ -82,7 +221,7 @@ def load_fresh(
                 f"{listed(sorted(set(named.labels)))}, and the run has {listed(label_names)}. Use the run's "
                 "names, or set --data.label_column."
             )
-    by_row = rows.pop(BY_ROW, None)
+    by_row = rows.pop(TEST_BY_ROW, None)
     return Roles(rows, tuple(label_names), columns, tuple(dict.fromkeys(notices)), by_row)
 
 
@@ -112,8 +251,10 @@ def _open(
     return choice, LabelledSources(settings, choice, labels)
 
 
-def _draw_roles(sources: Sources, splits: Mapping[str, Split], choice: ColumnChoice) -> dict[str, Drawn]:
-    own, drawn = own_splits(sources), dict[str, Drawn]()
+def _draw_roles(
+    sources: Sources, splits: Mapping[str, Split], choice: ColumnChoice
+) -> dict[str, SampledRows]:
+    own, drawn = own_splits(sources), dict[str, SampledRows]()
     for split in dict.fromkeys(splits[role] for role in ROLES):
         check_labelled(split, choice)
         roles = [role for role in ROLES if splits[role] == split]
@@ -127,17 +268,19 @@ def _draw_roles(sources: Sources, splits: Mapping[str, Split], choice: ColumnCho
 
 
 def _draw_each(
-    split: Split, units: Units, dealt: dict[str, np.ndarray], choice: ColumnChoice, sources: Sources
-) -> dict[str, Drawn]:
+    split: Split, units: SamplingUnits, dealt: dict[str, np.ndarray], choice: ColumnChoice, sources: Sources
+) -> dict[str, SampledRows]:
     """The rows that each role was dealt and, with clusters, a sample of all the test clusters' rows."""
     if "test" in dealt:
         every_row = units.with_all_rows(dealt["test"], sources.settings.seed)
         if len(every_row) > len(dealt["test"]):
-            dealt = dealt | {BY_ROW: every_row[:MOST_BY_ROW]}
+            dealt = dealt | {TEST_BY_ROW: every_row[:MOST_BY_ROW]}
     return {role: _draw(split, units, rows, choice, sources) for role, rows in dealt.items()}
 
 
-def _draw(split: Split, units: Units, rows: np.ndarray, choice: ColumnChoice, sources: Sources) -> Drawn:
+def _draw(
+    split: Split, units: SamplingUnits, rows: np.ndarray, choice: ColumnChoice, sources: Sources
+) -> SampledRows:
     drawn = draw(split, rows, choice, sources.reading)
     if units.clusters is None:
         return drawn
@@ -156,7 +299,7 @@ def held_out_split(sources: Sources, role: str, labelled: Callable[[Split], bool
         raise EexitError(f"No data was given. Set --data.path, or --data.{role}.")
     if len(sources.splits) == 1:
         return next(iter(sources.splits.values()))
-    for name in (role, *HELD_OUT):
+    for name in (role, *HELD_OUT_SPLITS):
         if name in sources.splits and labelled(sources.splits[name]):
             return sources.splits[name]
     raise EexitError(
@@ -179,7 +322,7 @@ def _check_label_count(names: Sequence[str], columns: Columns, origin: str, sett
         )
 
 
-def _unread(table: Table, columns: Columns, settings: DataSettings) -> list[str]:
+def _unread(table: DataTable, columns: Columns, settings: DataSettings) -> list[str]:
     used = (*columns.inputs, columns.label, columns.group, columns.cluster)
     unread = [name for name in table.kinds if name not in used and not is_index(name)]
     notices = []

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from eexit.inputs import Input, InputKind
 
@@ -25,6 +25,10 @@ class Columns:
     label_ids: bool = False
     """Whether the data's schema numbered the labels, so that a later file may give those numbers."""
     cluster: str | None = None
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> Columns:
+        return cls(**{**stored, "inputs": tuple(stored["inputs"])})
 
 
 @dataclass(frozen=True)

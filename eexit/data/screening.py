@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from eexit.data.cells import BadRows, is_missing, read_inputs_at, read_labels_at, read_strings_at, single_item
 from eexit.data.columns import ColumnChoice, find_column
-from eexit.data.image_folders import check_class_folders, table_of_images, with_image_column
 from eexit.data.labels import joined_labels, label_key, unlabelled_marks
+from eexit.data.readers.image_folders import check_class_folders, table_of_images, with_image_column
 from eexit.data.rows import Columns
 from eexit.data.settings import DataSettings
 from eexit.data.sources import Sources, Split
-from eexit.data.tables import CHUNK_ROWS, Reading, Table, fold, listed
+from eexit.data.tables import CHUNK_ROWS, DataTable, Reading, fold, listed
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, check_image
 
@@ -59,21 +59,21 @@ class LabelledSources(Sources):
             for name, split in super()._hub(path).items()
         }
 
-    def _of_split(self, split: Split) -> list[Table]:
+    def _of_split(self, split: Split) -> list[DataTable]:
         return self._screened(split.tables, split.origin)
 
     def _files(self, path: Path) -> dict[str, list[Path]]:
         files = super()._files(path)
         return table_of_images(path, files, self.choice, self.reading) or files
 
-    def _read(self, files: list[Path]) -> list[Table]:
+    def _read(self, files: list[Path]) -> list[DataTable]:
         tables = [table for table in super()._read(files) if len(table)]
         if tables and tables[0].paths and not self.settings.literal_labels:
             check_class_folders(tables[0], self.known)
         tables = with_image_column(tables, self.choice, self.reading)
         return self._screened(tables, str(files[0] if len(files) == 1 else files[0].parent))
 
-    def _screened(self, tables: list[Table], origin: str) -> list[Table]:
+    def _screened(self, tables: list[DataTable], origin: str) -> list[DataTable]:
         """Leave out the bad rows, or refuse those that show without reading the inputs."""
         if not has_labels(tables, self.choice):
             return tables
@@ -95,7 +95,7 @@ class LabelledSources(Sources):
         return [replace(table, notices=(*table.notices, *notices)) for table in tables]
 
     def _label_problems(
-        self, tables: Sequence[Table], choice: ColumnChoice, origin: str
+        self, tables: Sequence[DataTable], choice: ColumnChoice, origin: str
     ) -> tuple[Problems, list[str]]:
         """The rows whose label is several labels or a mark for none, and notices of doubtful labels."""
         column = choice.labelled(tables[0]).label
@@ -134,7 +134,7 @@ def _doubtful(classes: set[str], marks: set[str], skip: bool) -> Iterator[str]:
         yield f"each of the labels {listed(divided, 3)} is read as one class, and not as a list."
 
 
-def has_labels(tables: Sequence[Table], choice: ColumnChoice) -> bool:
+def has_labels(tables: Sequence[DataTable], choice: ColumnChoice) -> bool:
     """False where the label column is absent, or holds nothing but -1 and empty cells."""
     for table in tables:
         if (column := choice.label_of(table)) is None:
@@ -146,13 +146,13 @@ def has_labels(tables: Sequence[Table], choice: ColumnChoice) -> bool:
     return False
 
 
-def _has_broken_rows(table: Table, choice: ColumnChoice) -> bool:
+def _has_broken_rows(table: DataTable, choice: ColumnChoice) -> bool:
     """Whether a row fails that must be read whatever the draw: it is unparsed, or has no cluster."""
     cluster = choice.cluster_of(table)
     return bool(table.faults or (cluster and any(map(is_missing, table.cells(cluster, range(len(table)))))))
 
 
-def _skipped_tasks(table: Table, choice: ColumnChoice) -> dict[int, str]:
+def _skipped_tasks(table: DataTable, choice: ColumnChoice) -> dict[int, str]:
     """Label Studio exports a task that its annotator skipped as an annotation with no choice."""
     if not {"annotator", "annotation_id"} <= set(map(fold, table.kinds)):
         return {}
@@ -160,7 +160,7 @@ def _skipped_tasks(table: Table, choice: ColumnChoice) -> dict[int, str]:
     return {at: "" for at, cell in enumerate(cells) if is_missing(cell) and at not in table.faults}
 
 
-def check_accepted(table: Table, positions: Sequence[int], columns: Columns) -> None:
+def check_accepted(table: DataTable, positions: Sequence[int], columns: Columns) -> None:
     """Refuse the rows whose annotation was rejected, ignored or discarded."""
     for name, void, others, beside in VERDICTS:
         column = find_column(table, name)
@@ -183,7 +183,7 @@ def check_accepted(table: Table, positions: Sequence[int], columns: Columns) -> 
             raise BadRows(next(iter(problems.values())), problems)
 
 
-def find_problems(table: Table, checks: Sequence[Callable[[Sequence[int]], object]]) -> dict[int, str]:
+def find_problems(table: DataTable, checks: Sequence[Callable[[Sequence[int]], object]]) -> dict[int, str]:
     """Run each check on the positions that passed those before it, until it raises no `BadRows`."""
     problems = dict(table.faults)
     for check in checks:
@@ -196,7 +196,7 @@ def find_problems(table: Table, checks: Sequence[Callable[[Sequence[int]], objec
     return problems
 
 
-def bad_rows(table: Table, choice: ColumnChoice, reading: Reading, decode: bool) -> dict[int, str]:
+def bad_rows(table: DataTable, choice: ColumnChoice, reading: Reading, decode: bool) -> dict[int, str]:
     """Every row that is unlabelled or unreadable. Images are opened only with `decode`."""
     columns = choice.labelled(table)
 
@@ -229,7 +229,7 @@ def name_bad_rows(split: Split, choice: ColumnChoice, reading: Reading) -> None:
     settle(split.tables, problems, split.origin, skip=False)
 
 
-def settle(tables: list[Table], problems: Problems, origin: str, skip: bool) -> list[Table]:
+def settle(tables: list[DataTable], problems: Problems, origin: str, skip: bool) -> list[DataTable]:
     """The tables less their bad rows if `skip`. Otherwise any bad row is refused."""
     if not any(problems):
         return tables
@@ -245,8 +245,8 @@ def settle(tables: list[Table], problems: Problems, origin: str, skip: bool) -> 
 
 
 def leave_out(
-    tables: list[Table], problems: Problems, origin: str, reason: str, cause: str = ""
-) -> list[Table]:
+    tables: list[DataTable], problems: Problems, origin: str, reason: str, cause: str = ""
+) -> list[DataTable]:
     """The tables without these rows, with a notice that counts them."""
     if not any(problems):
         return tables
@@ -259,7 +259,7 @@ def leave_out(
     return [replace(table, notices=(*table.notices, notice)) for table in kept if len(table)]
 
 
-def _first_rows(tables: Sequence[Table], problems: Problems, origin: str) -> str:
+def _first_rows(tables: Sequence[DataTable], problems: Problems, origin: str) -> str:
     places = [
         table.place(position).removeprefix(f"{origin} ")
         for table, found in zip(tables, problems, strict=True)

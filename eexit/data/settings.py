@@ -1,10 +1,13 @@
 """The `--data.*` options."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from eexit.config import Settings, cache_root, with_options
+from eexit.data.frames import is_in_memory, stored_copy
 from eexit.data.layout import is_split_of
 from eexit.data.rows import ROLES
 from eexit.data.tables import Limits
@@ -12,16 +15,16 @@ from eexit.errors import EexitError
 
 Name = str | int | None
 """YAML reads a path or a column such as 2024 as a number. It is stored as text."""
-_CHOICES = {"repeats": ("unknown", "traffic", "copies"), "on_error": ("stop", "skip")}
 
 
 @dataclass
-class DataSettings:
+class DataSettings(Settings):
     """Where the labelled rows are, and how they are divided into roles.
 
     Args:
         path: A table (CSV, TSV, JSON, JSON Lines, Parquet, xlsx), a data set folder, a folder of
-            images, a hub data set's name, or sklearn:digits.
+            images, a hub data set's name, or sklearn:digits. In Python, also a DataFrame, Dataset or
+            DatasetDict.
         name: The hub data set's configuration. Ignored when the path is local.
         text_columns: The column of texts, or two for pairs. Inferred where that is unambiguous.
         image_column: The column of images, or of their paths relative to the table.
@@ -57,6 +60,8 @@ class DataSettings:
             It is needed only for a cluster column that the run was not fitted with.
     """
 
+    prefix = "--data."
+
     path: Name = None
     name: Name = None
     text_columns: list[str | int] | Name = None
@@ -86,6 +91,12 @@ class DataSettings:
     new_clusters: bool = False
 
     def __post_init__(self) -> None:
+        for option in ("path", *ROLES):
+            if is_in_memory(value := getattr(self, option)):
+                setattr(self, option, stored_copy(value, cache_root()))
+        super().__post_init__()
+
+    def check(self) -> None:
         for option in (
             "path",
             "name",
@@ -101,9 +112,6 @@ class DataSettings:
         for option, value in vars(self).items():
             if option.startswith("max_") or option.endswith("_rows"):
                 _check_count(option, value)
-        for option, choices in _CHOICES.items():
-            if (choice := getattr(self, option)) not in choices:
-                raise EexitError(f"--data.{option} must be one of {', '.join(choices)}, not {choice!r}.")
         if not 0 <= self.seed < 2**32:
             raise EexitError(f"--data.seed must be from 0 to {2**32 - 1}, not {self.seed}.")
         try:
@@ -140,6 +148,24 @@ class DataSettings:
             if local and (option == "path" or not is_split_of(self.given("path"), value)):
                 paths[option] = str(Path(value).expanduser().absolute())
         return replace(self, **paths)
+
+
+Data = Any
+"""A `DataSettings`, a path, a pandas DataFrame, or a Dataset or DatasetDict of the datasets library."""
+
+
+def as_data(data: Data, options: dict[str, Any], cache: str | Path | None = None) -> DataSettings:
+    """The settings for a function's `data`. Keywords that are data options are moved out of `options`."""
+    if isinstance(data, DataSettings):
+        return with_options(data, options)
+    if is_in_memory(data):
+        data = stored_copy(data, cache_root(cache))
+    if not isinstance(data, str | os.PathLike | None):
+        raise EexitError(
+            f"The data is a {type(data).__name__}. Give a path, a DataFrame, a Dataset, a DatasetDict or a "
+            "DataSettings."
+        )
+    return with_options(DataSettings().updated(path=data), options)
 
 
 def _check_count(option: str, value: float | None) -> None:

@@ -1,20 +1,75 @@
-"""From the settings to splits: the pools of rows that roles are drawn from."""
+"""From the settings to splits, the pools that roles are drawn from: files, the hub or a built-in set."""
 
+import io
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from eexit.data.formats import read_tables
-from eexit.data.image_folders import read_image_folder
 from eexit.data.layout import WHOLE, find_splits, matching_split, split_name
-from eexit.data.lines import is_gzipped
-from eexit.data.named import DIGITS, is_hub_name, read_digits, read_hub
+from eexit.data.readers import READERS, read_tables
+from eexit.data.readers.arrow import in_memory
+from eexit.data.readers.delimited import is_gzipped
+from eexit.data.readers.image_folders import read_image_folder
 from eexit.data.settings import DataSettings
-from eexit.data.tables import Reading, Table, check_file_size, listed
+from eexit.data.tables import ColumnKind, DataTable, Reading, check_file_size, from_lists, listed
 from eexit.errors import EexitError
+
+DIGITS = "sklearn:digits"
+
+
+def read_digits() -> DataTable:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    images = [_png(np.rint(image * 255 / 16).astype(np.uint8)) for image in digits.images]
+    kinds: dict[str, ColumnKind] = {"image": "image", "label": "other"}
+    cells = from_lists({"image": images, "label": digits.target.tolist()})
+    names = tuple(map(str, digits.target_names))
+    return DataTable(DIGITS, kinds, range(1, len(images) + 1), cells, {"label": names})
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def is_hub_name(path: str) -> bool:
+    """Whether this reads as `owner/name` or `name`, and not as a mistyped local path."""
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
+        return False
+    file_suffix = Path(path).suffix.lower() in (*READERS, ".xls", ".gz", ".zip")
+    return not file_suffix and not Path(path.partition("/")[0]).exists()
+
+
+def read_hub(path: str, name: str | None, revision: str | None = None) -> dict[str, DataTable]:
+    import datasets
+
+    try:
+        splits = datasets.load_dataset(path, name, **({"revision": revision} if revision else {}))
+    except Exception as error:  # The hub's client, the network and each format raise their own kinds.
+        cause = " ".join(str(error.__cause__ or error).split()).rstrip(".")
+        raise EexitError(
+            f"{path!r} is no file or folder here, and did not load from the hub: {cause}. Check --data.path, "
+            "--data.name (the configuration) and the network, or point --data.path at a local copy."
+        ) from error
+    return {str(split): _hub_table(f"{path} split '{split}'", rows) for split, rows in splits.items()}
+
+
+def _hub_table(name: str, rows: Any) -> DataTable:
+    """A `Dataset` as a table. It pickles as the paths of its files, so its images are read through it."""
+    rows = rows.with_format("arrow")
+    return in_memory(name, rows[:], rows.features.to_dict(), partial(_hub_cell, rows))
+
+
+def _hub_cell(rows: Any, column: str, position: int) -> Any:
+    return rows[position][column][0]
 
 
 @dataclass(frozen=True)
@@ -23,10 +78,10 @@ class Split:
 
     identity: tuple[str, ...]
     origin: str = field(compare=False)
-    read: Callable[[], list[Table]] = field(compare=False)
+    read: Callable[[], list[DataTable]] = field(compare=False)
 
     @cached_property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[DataTable]:
         if not (tables := [table for table in self.read() if len(table)]):
             raise EexitError(f"{self.origin} has no rows.")
         return tables
@@ -35,7 +90,7 @@ class Split:
     def size(self) -> int:
         return sum(map(len, self.tables))
 
-    def by_table(self, rows: np.ndarray) -> Iterator[tuple[Table, list[int]]]:
+    def by_table(self, rows: np.ndarray) -> Iterator[tuple[DataTable, list[int]]]:
         """The tables that hold these ascending rows, each with the positions in it."""
         start = 0
         for table in self.tables:
@@ -90,7 +145,7 @@ class Sources:
     def _files(self, path: Path) -> dict[str, list[Path]]:
         return find_splits(path)
 
-    def _read(self, files: list[Path]) -> list[Table]:
+    def _read(self, files: list[Path]) -> list[DataTable]:
         if len(files) == 1 and files[0].is_dir():
             return [read_image_folder(files[0])]
         for file in filter(is_gzipped, files):
@@ -107,7 +162,7 @@ class Sources:
         return splits
 
 
-def _hub_splits(tables: dict[str, Table]) -> dict[str, Split]:
+def _hub_splits(tables: dict[str, DataTable]) -> dict[str, Split]:
     """Each split under its usual name, unless several share that."""
     usual = [split_name(name) for name in tables]
     return {

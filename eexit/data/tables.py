@@ -13,7 +13,7 @@ from eexit.errors import EexitError
 from eexit.inputs import MAX_IMAGE_PIXELS
 
 ColumnKind = Literal["text", "image", "other"]
-Record = tuple[int, Mapping[str, Any] | EexitError]
+RawRow = tuple[int, Mapping[str, Any] | EexitError]
 """A row's number in its file, and its cells by column, or why it has none."""
 
 CHUNK_ROWS = 1024
@@ -57,7 +57,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Table:
+class DataTable:
     """Consecutive rows of one file, folder or hub split."""
 
     name: str
@@ -82,7 +82,7 @@ class Table:
     def place(self, position: int) -> str:
         return str(self.paths[position]) if self.paths else f"{self.name} row {self.numbers[position]}"
 
-    def without(self, positions: Container[int]) -> "Table":
+    def without(self, positions: Container[int]) -> "DataTable":
         """The table less these rows. The others keep their numbers."""
         kept = [position for position in range(len(self)) if position not in positions]
         return replace(
@@ -131,7 +131,7 @@ def check_file_size(path: Path, reading: Reading) -> None:
             )
 
 
-def chunked(path: Path, records: Iterator[Record], notices: tuple[str, ...] = ()) -> Iterator[Table]:
+def chunked(path: Path, records: Iterator[RawRow], notices: tuple[str, ...] = ()) -> Iterator[DataTable]:
     """Records as tables of bounded size. A column's first value says what the column holds."""
     kinds: dict[str, ColumnKind] = {}
     for chunk in _chunks(records):
@@ -143,14 +143,14 @@ def chunked(path: Path, records: Iterator[Record], notices: tuple[str, ...] = ()
         values = {column: [cells.get(column) for cells in rows] for column in columns}
         kinds = {column: kinds.get(column) or _kind_of(values[column]) for column in columns}
         numbers = [number for number, _ in chunk]
-        yield Table(
+        yield DataTable(
             str(path), kinds, numbers, from_lists(values), folder=path.parent, notices=notices, faults=faults
         )
 
 
-def _chunks(records: Iterator[Record]) -> Iterator[list[Record]]:
+def _chunks(records: Iterator[RawRow]) -> Iterator[list[RawRow]]:
     """Group the records. Those before an error are handed on before it is raised."""
-    chunk: list[Record] = []
+    chunk: list[RawRow] = []
     try:
         for record in records:
             chunk.append(record)

@@ -6,19 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from eexit.data import names
-from eexit.data.arrow import stream_parquet
+from eexit.data import columns as names
 from eexit.data.cells import is_missing, read_inputs_at, read_strings_at
 from eexit.data.columns import ColumnChoice
-from eexit.data.delimited import SEPARATORS
-from eexit.data.formats import read_tables
-from eexit.data.headers import HEADER_SEARCH_ROWS, is_clear, is_number, is_sentence
 from eexit.data.layout import is_image, walk
-from eexit.data.lines import Line, format_suffix, scan_lines
+from eexit.data.readers import read_tables
+from eexit.data.readers.arrow import stream_parquet
+from eexit.data.readers.delimited import SEPARATORS, Line, format_suffix, scan_lines
+from eexit.data.readers.grids import HEADER_SEARCH_ROWS, is_clear, is_number, is_sentence
 from eexit.data.rows import Columns
-from eexit.data.tables import CHUNK_ROWS, Limits, Reading, Table, fold, listed
+from eexit.data.tables import CHUNK_ROWS, DataTable, Limits, Reading, fold, listed
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, InputKind
 
@@ -34,14 +32,6 @@ class InputRow:
     """An image's path, or a file and row such as "reviews.csv row 3"."""
     number: int = field(default=1, compare=False)
     """The number in `name`, or an image's place in its folder. Both count from 1."""
-
-
-def read_inputs(path: str | Path, columns: Columns, **options: Any) -> Iterator[InputRow]:
-    """Stream the rows of `scan_inputs`, and raise the error of the first bad one when its turn comes."""
-    for row in scan_inputs(path, columns, **options):
-        if isinstance(row.input, EexitError):
-            raise row.input
-        yield row
 
 
 def scan_inputs(
@@ -149,7 +139,7 @@ def _line_input(line: str, kind: InputKind, name: str, folder: Path, reading: Re
 
 
 def _table_rows(
-    tables: Iterable[Table], choice: ColumnChoice, stored: Columns, reading: Reading
+    tables: Iterable[DataTable], choice: ColumnChoice, stored: Columns, reading: Reading
 ) -> Iterator[InputRow]:
     """The first table decides the input columns, so that no later row changes them."""
     columns: tuple[str, ...] = ()
@@ -168,7 +158,7 @@ def _table_rows(
             yield from _rows_at(table, range(start, min(start + CHUNK_ROWS, len(table))), found, reading)
 
 
-def _check_substitutes(table: Table, columns: Sequence[str], stored: Columns) -> None:
+def _check_substitutes(table: DataTable, columns: Sequence[str], stored: Columns) -> None:
     """Say which columns stand in for the run's own. Refuse one that cannot be meant."""
     if list(map(fold, columns)) == list(map(fold, stored.inputs)):
         return
@@ -193,7 +183,7 @@ def _check_substitutes(table: Table, columns: Sequence[str], stored: Columns) ->
     )
 
 
-def _rows_at(table: Table, positions: range, columns: Columns, reading: Reading) -> Iterator[InputRow]:
+def _rows_at(table: DataTable, positions: range, columns: Columns, reading: Reading) -> Iterator[InputRow]:
     """Read the rows together, or one by one if any is bad."""
     inputs: Sequence[Input | EexitError]
     groups = None

@@ -1,17 +1,18 @@
 """Methods: ways to turn exit logits into a stopping decision and a set."""
 
-from eexit.methods.avcs import AVCS
+from typing import TypeVar
+
+from eexit.config import check_name_is_free, load_plugins
+from eexit.errors import EexitError
 from eexit.methods.base import Rule
-from eexit.methods.fast_yet_safe import FastYetSafe
+from eexit.methods.baselines import AVCS, Bonferroni, MinSE, Naive
 from eexit.methods.hybrid import Hybrid
-from eexit.methods.label_rules import LABEL_METHODS
 from eexit.methods.method import Method
-from eexit.methods.minse import MinSE
 from eexit.methods.mondrian import GroupMondrian, LabelMondrian
-from eexit.methods.pathwise import LastExit, Pathwise
-from eexit.methods.per_exit import Bonferroni, Naive
+from eexit.methods.one_label import ExitRuleMethod, FastYetSafe
+from eexit.methods.pathwise import LastExit, Pathwise, Tight
+from eexit.methods.stochastic import StochasticRule
 from eexit.methods.stopping import Auto, SingleExit, StopThenCalibrate
-from eexit.methods.tight import Tight
 
 REGISTERED: tuple[type[Method], ...] = (
     Pathwise,
@@ -28,11 +29,45 @@ REGISTERED: tuple[type[Method], ...] = (
     MinSE,
     AVCS,
     FastYetSafe,
-    *LABEL_METHODS,
+    ExitRuleMethod,
 )
-
+"""eexit's own methods."""
 METHODS = {method.name: method for method in REGISTERED}
 """Everything that --method can name."""
-
-RULES: dict[str, type[Rule]] = {method.rule_type.name: method.rule_type for method in REGISTERED}
+RULES: dict[str, type[Rule]] = {each.rule_type.name: each.rule_type for each in REGISTERED}
 """Every rule that a run folder can name."""
+RULES[StochasticRule.name] = StochasticRule
+
+OwnMethod = TypeVar("OwnMethod", bound=type[Method])
+
+
+def register_method(method: OwnMethod) -> OwnMethod:
+    """Let `method=` name a method of your own, and let runs that hold its rule be loaded.
+
+    It is a decorator.
+    """
+    rule = method.rule_type
+    check_name_is_free(method, METHODS)
+    check_name_is_free(rule, RULES)
+    METHODS[method.name] = method
+    RULES[rule.name] = rule
+    return method
+
+
+def method_type(name: str) -> type[Method]:
+    if name not in METHODS:
+        load_plugins()
+    if name not in METHODS:
+        raise EexitError(f"--method {name} is unknown. Choose from: {', '.join(METHODS)}.")
+    return METHODS[name]
+
+
+def rule_type(name: str, where: str) -> type[Rule]:
+    if name not in RULES:
+        load_plugins()
+    if name not in RULES:
+        raise EexitError(
+            f"{where} names the method {name!r}, which this eexit lacks. If it is your own, import the "
+            "module that registers it first."
+        )
+    return RULES[name]

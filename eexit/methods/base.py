@@ -1,17 +1,20 @@
 """What every method shares: the rule that it is calibrated into, and the claim that the rule supports."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from eexit.conformal.outputs import Chunk, ExitOutputs, Rows
 from eexit.errors import EexitError
 from eexit.methods.settings import OnEmpty
+from eexit.records import Bound, Claim, Record
+
+__all__ = ["Answer", "Claim", "Decisions", "Rule", "State"]
 
 State = dict[str, Tensor]
 """A rule's memory. Every tensor has one entry a row, so callers may select and join rows freely."""
@@ -39,18 +42,21 @@ class Decisions(Answer):
     """What `Rule.notes` said of each row when it stopped."""
 
 
-class Record(BaseModel):
-    """Plain, unchanging data that a run folder stores as JSON."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
-
-
 class Rule(Record, ABC):
-    """A row-wise state machine on the CPU. Offline routing and the live predictor both drive it."""
+    """A row-wise state machine on the CPU. Offline routing and every engine drive it.
+
+    A rule also says what it needs and allows, so that no other code has to know its kind.
+    """
 
     name: ClassVar[str]
     calibrated: ClassVar[tuple[str, ...]] = ()
     """The fields that calibration sets. Each holds thresholds, and raising any keeps the guarantee."""
+    free_policy: ClassVar[bool] = False
+    """Whether the guarantee survives another stopping policy."""
+    gives_sets: ClassVar[bool] = True
+    """If not, it answers with one label, and its guarantee is not about coverage."""
+    thresholds_by: ClassVar[Literal["label", "group"] | None] = None
+    """What has a threshold of its own. Under "group", every row must come with its group."""
 
     schedule: tuple[int, ...]
     """The exits it reads, as increasing indices from 0. Every row stops at the last one."""
@@ -67,6 +73,16 @@ class Rule(Record, ABC):
     def answer(self, state: State) -> Answer:
         """What rows that have stopped return."""
 
+    def advance(self, state: State, position: int, logits: Tensor) -> tuple[State, Tensor]:
+        """`step`, with every row stopping at the last scheduled exit. This is what callers drive."""
+        state, stop = self.step(state, position, logits)
+        return state, torch.ones_like(stop) if position + 1 == len(self.schedule) else stop
+
+    def under(self, policy: Mapping[str, Any]) -> Self:
+        """The rule with these changes to its policy. An option left at None changes nothing."""
+        changes = {name: value for name, value in policy.items() if value is not None}
+        return self.with_policy(**changes) if changes else self
+
     def with_policy(self, **policy: Any) -> Self:
         """The same calibration under another stopping policy, where the guarantee survives that."""
         if policy.keys() <= {"budget"} and policy.get("budget") in (None, getattr(self, "budget", None)):
@@ -77,16 +93,84 @@ class Rule(Record, ABC):
         )
 
     def stricter(self, other: Self) -> Self:
-        """A rule that keeps the guarantees of two calibrations of one method: it has the higher
-        thresholds.
-        """
+        """A rule with the higher thresholds of two calibrations, which keeps the guarantees of both."""
         if self.without_thresholds() != other.without_thresholds():
             raise EexitError(
                 f"Inputs repeat, and the rule {self.name} cannot hold for both traffic and copies, since it "
                 "does not list its thresholds in `calibrated`. Say which they are with --data.repeats."
             )
-        raised = {name: higher(getattr(self, name), getattr(other, name)) for name in self.calibrated}
-        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | raised)
+        return self.with_fields({name: higher(self[name], other[name]) for name in self.calibrated})
+
+    def with_fields(self, changes: Mapping[str, Any]) -> Self:
+        return type(self)(**{name: self[name] for name in type(self).model_fields} | dict(changes))
+
+    def widened(self, rounding: float) -> Self:
+        """The rule with room for logits that serving moves by this much.
+
+        A threshold is one calibration row's own score. If that input is common, and serving rounds its score
+        upward, all its copies are missed together. Raising the threshold by more than rounding can move a
+        score prevents that, and only ever adds labels to a set.
+        """
+
+        def raised(value: Any, exits: Sequence[int]) -> Any:
+            if isinstance(value, dict):
+                return {name: raised(each, exits) for name, each in value.items()}
+            if isinstance(value, tuple):  # One for each scheduled exit.
+                return [raised(each, [index]) for each, index in zip(value, exits, strict=True)]
+            return (
+                max(self.raised(value, index, rounding) for index in exits) if math.isfinite(value) else value
+            )
+
+        changes = {name: raised(self[name], self.schedule) for name in self.calibrated}
+        return self.with_fields(changes) if rounding else self
+
+    @property
+    def leaves_room(self) -> bool:
+        """Whether it allows for rounding, by listing its thresholds or by its own `widened`."""
+        return bool(self.calibrated) or type(self).widened is not Rule.widened
+
+    def raised(self, threshold: float, exit_index: int, rounding: float) -> float:
+        """A threshold with room for rounding at one exit. By default scores move no more than logits do."""
+        return threshold + rounding
+
+    @property
+    def groups(self) -> list[str] | None:
+        """The groups that have a threshold, for a rule that needs each row's group."""
+        return None
+
+    @property
+    def randomised(self) -> bool:
+        """Whether it draws at random. Draws are hashes of the rows' keys, so by default `start` shows it."""
+        one, other = (self.start(self.example_rows(16, first)) for first in (0, 16))
+        return not all(torch.equal(one[name], other[name]) for name in one)
+
+    @property
+    def free_budget(self) -> bool:
+        """Whether a budget alone says when rows stop, and may change."""
+        return False
+
+    @property
+    def stops_by_set_size(self) -> bool:
+        """Whether it is a plain path, which a fused kernel can run: see `PathRule`."""
+        return False
+
+    def example_rows(self, count: int, first_key: int = 0) -> Rows:
+        """Rows that `start` takes, with the rule's groups in turn."""
+        names = self.groups
+        groups = None if names is None else [names[row % len(names)] for row in range(count)]
+        return Rows(torch.arange(count) + first_key, groups)
+
+    def start_of_each_group(self) -> State:
+        """The first state of a row of each of `groups`, and then that of any other row."""
+        return self.start(self.example_rows(1))
+
+    def bounds_in_force(self, calibrated: "Rule", bounds: Sequence[Bound]) -> tuple[Bound, ...]:
+        """Those of the calibrated rule's bounds that hold for this one: none, under another policy."""
+        return tuple(bounds) if self == calibrated else ()
+
+    def exit_chances(self, chunk: Chunk) -> Tensor | None:
+        """[rows, scheduled exits]: P(D = k | x), for a rule that knows it. Others are taken as served."""
+        return None
 
     def without_thresholds(self) -> dict[str, Any]:
         """All of the rule that was settled before calibration, as plain data."""
@@ -136,29 +220,3 @@ def is_eligible(size: Tensor, budget: int, on_empty: OnEmpty) -> Tensor:
 def first_true(flags: Tensor) -> Tensor:
     """The first position along the last axis that is flagged, or the last position if none is."""
     return (flags.cumsum(-1) == 0).sum(-1).clamp(max=flags.shape[-1] - 1)
-
-
-class CoverageFloor(Record):
-    """With probability 1 - delta over the calibration rows, coverage is at least each floor."""
-
-    delta: float
-    beta: float
-    dkw: float
-
-
-class Claim(Record):
-    """The statistical part of a certificate."""
-
-    method: str
-    certified: bool
-    statement: str
-    assumptions: tuple[str, ...]
-    alpha: float
-    n_calibration: int
-    rank: int | None = None
-    threshold: float | None = None
-    coverage_floor: CoverageFloor | None = None
-    warnings: tuple[str, ...] = ()
-    details: dict[str, Any] = {}
-    frontier: dict[str, Any] | None = Field(default=None, exclude=True)
-    """What a search saw, on its way to diagnostics.json. It is no part of a certificate."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from eexit.conformal.ranks import check_rows, exact_level, order_statistic, rank
 from eexit.conformal.risk_control import control_risk
 from eexit.conformal.scores import holds_label
 from eexit.errors import EexitError
-from eexit.methods.base import Answer, Claim, Decisions, Rule, State
+from eexit.methods.base import Answer, Claim, Decisions, State
 from eexit.methods.method import INFINITE
 from eexit.methods.pathwise import PathRule, Pathwise
 from eexit.methods.signals import Confidence
@@ -27,6 +27,7 @@ class HybridRule(PathRule):
 
     name: ClassVar[str] = "hybrid"
     calibrated: ClassVar[tuple[str, ...]] = ("threshold", "gate")
+    free_policy: ClassVar[bool] = False
 
     threshold: float
     gate: float
@@ -51,8 +52,9 @@ class HybridRule(PathRule):
         sets = alone | (fallback.sets & ~committed[:, None])
         return Answer(sets, commit.where(committed, fallback.label), fallback.empty & ~committed)
 
-    def with_policy(self, **policy: Any) -> Self:
-        return Rule.with_policy(self, **policy)
+    def widened(self, rounding: float) -> Self:
+        """The gate is from a fixed grid, and needs no room."""
+        return super().widened(rounding).with_fields({"gate": self.gate})
 
     def notes(self, state: State) -> State:
         return {"committed": state["commit"] != UNCOMMITTED}

@@ -14,9 +14,11 @@ from eexit.conformal.floors import beta_floor, dkw_floor
 from eexit.conformal.outputs import ExitOutputs
 from eexit.conformal.ranks import check_rows, order_statistic, rank_for, rows_needed
 from eexit.conformal.scores import UNSEEN
-from eexit.methods.base import Claim, CoverageFloor, Rule
+from eexit.errors import EexitError
+from eexit.methods.base import Claim, Rule
 from eexit.methods.scoring import Scoring
 from eexit.methods.settings import MethodSettings
+from eexit.records import CoverageFloor
 
 EXCHANGEABLE = "New rows are exchangeable with the calibration rows; the floors need them independent too."
 INDEPENDENT = "New rows and calibration rows are drawn independently from one distribution."
@@ -43,8 +45,11 @@ class Method(ABC):
 
     name: ClassVar[str]
     rule_type: ClassVar[type[Rule]]
-    options: ClassVar[tuple[str, ...]]
+    options: ClassVar[tuple[str, ...]] = ()
     """Which of the options that only some methods read are read by this one."""
+    offered_to_auto: ClassVar[bool] = False
+    """Whether `auto` tries it beside the methods that it always searches. It must certify coverage."""
+    reads_calibration: ClassVar[bool] = True
 
     settings: MethodSettings
     schedule: tuple[int, ...]
@@ -54,6 +59,7 @@ class Method(ABC):
     search: dict[str, Any] = field(default_factory=dict)
     """What a search on the design role chose and estimated, for the claim."""
     frontier: dict[str, Any] | None = field(default=None, metadata=NOT_STORED)
+    """What a search saw of the other methods, for diagnostics.json."""
 
     def check(self, n_calibration: int, depths: tuple[int, ...] | None = None) -> None:
         """Refuse settings that cannot work. `depths` is the blocks run by each exit, where known."""
@@ -63,8 +69,26 @@ class Method(ABC):
         """Make the choices that are this method's own. Of the calibration role it may know only the size."""
         return self
 
-    def with_roles(self, outputs: Mapping[str, ExitOutputs]) -> Self:
-        """The method with the train and design outputs, for one that reads them while it calibrates."""
+    @classmethod
+    def needs_train(cls, settings: MethodSettings) -> bool:
+        """Whether calibration reads the logits of every train row, which the run then keeps."""
+        return False
+
+    def calibration_choices(self, n_labels: int) -> int | None:
+        """How many predictors, all fixed beforehand, the calibration rows choose among. None if not known."""
+        return None
+
+    @classmethod
+    def one_threshold(cls) -> bool:
+        """Whether calibration picks one threshold from `threshold_grid`, and the rule can draw weights."""
+        return False
+
+    def threshold_grid(self, design: ExitOutputs) -> Tensor:
+        """Thresholds to declare before calibration, for a bound that pays for each of them."""
+        raise EexitError(f"--method {self.name} has no list of thresholds.")
+
+    def with_roles(self, train: ExitOutputs | None, design: ExitOutputs | None) -> Self:
+        """The method with these roles' outputs, for one that reads them while it calibrates."""
         return self
 
     @abstractmethod
@@ -160,7 +184,6 @@ class Method(ABC):
             "alpha": self.settings.alpha,
             "n_calibration": len(calibration),
             "warnings": self.warnings + warnings,
-            "frontier": self.frontier,
         }
         searched = {"details": parts.get("details", {}) | {"search": self.search}} if self.search else {}
         return Claim(**(common | parts | searched))

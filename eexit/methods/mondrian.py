@@ -6,7 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -40,6 +40,8 @@ class LabelMondrianRule(PathRule):
     """Each candidate label is held to its own threshold."""
 
     name: ClassVar[str] = "mondrian_label"
+    thresholds_by: ClassVar[Literal["label", "group"] | None] = "label"
+    plain_path: ClassVar[bool] = True
     calibrated: ClassVar[tuple[str, ...]] = ("thresholds",)
 
     thresholds: dict[str, float]
@@ -65,6 +67,7 @@ class GroupMondrianRule(PathRule):
     """Each row is held to the threshold of its group. A group without one gets every label."""
 
     name: ClassVar[str] = "mondrian_group"
+    thresholds_by: ClassVar[Literal["label", "group"] | None] = "group"
     calibrated: ClassVar[tuple[str, ...]] = ("thresholds",)
 
     thresholds: dict[str, float]
@@ -87,6 +90,15 @@ class GroupMondrianRule(PathRule):
 
     def limit(self, state: State) -> Tensor:
         return state["threshold"]
+
+    @property
+    def groups(self) -> list[str]:
+        return list(self.thresholds)
+
+    def start_of_each_group(self) -> State:
+        state = self.start(self.example_rows(len(self.thresholds) + 1))
+        state["threshold"][-1] = math.inf
+        return state
 
 
 def label_groups(labels: Tensor, names: Sequence[str]) -> list[str]:

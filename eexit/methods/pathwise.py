@@ -1,4 +1,4 @@
-"""Selection-safe early exit with one conformal rank (section 3 of arXiv 2610.20773)."""
+"""Selection-safe early exit with one conformal rank (section 3 of arXiv 2610.20773), and its tight form."""
 
 import math
 from dataclasses import replace
@@ -9,14 +9,15 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from eexit.conformal.outputs import ExitOutputs, Rows
+from eexit.config import explain
+from eexit.conformal.outputs import Chunk, ExitOutputs, Rows
 from eexit.conformal.scores import at_label, negative_log_probability, set_sizes
 from eexit.errors import EexitError
 from eexit.methods.base import Answer, Claim, Rule, State, fill_empty, is_eligible
 from eexit.methods.method import Method
 from eexit.methods.policy import Policy, Prefix
-from eexit.methods.scoring import Scoring
-from eexit.methods.settings import CAPS, OnEmpty, check_budget, explain
+from eexit.methods.scoring import ScoredRule
+from eexit.methods.settings import CAPS, OnEmpty, check_budget
 
 POLICY_KEYWORDS = ("budget", *Policy.model_fields)
 ANY_POLICY = ", whichever exit a row stops at and under any budget"
@@ -27,12 +28,16 @@ def terminal_scores(logits: Tensor, labels: Tensor) -> Tensor:
     return at_label(negative_log_probability(logits), labels).amax(1)
 
 
-class PathRule(Rule):
+class PathRule(ScoredRule):
     """Keep the labels whose worst score so far, A_l of equation (1), is within their threshold."""
+
+    calibrated: ClassVar[tuple[str, ...]] = ("threshold",)
+    free_policy: ClassVar[bool] = True
+    plain_path: ClassVar[bool] = False
+    """Whether this very class stops as `PathRule` does, by thresholds that are the same for every row."""
 
     budget: int = 1
     on_empty: OnEmpty = "best_label"
-    scoring: Scoring = Scoring()
     policy: Policy | None = None
     """None is first-eligible stopping."""
     depths: tuple[int, ...] = ()
@@ -77,7 +82,23 @@ class PathRule(Rule):
         cap = None if self.policy is None else self.policy.max_depth
         return sum(cap is None or depth <= cap for depth in self.scheduled_depths) - 1
 
+    @property
+    def randomised(self) -> bool:
+        return self.scoring.randomised or bool(self.policy and self.policy.continuation)
+
+    @property
+    def free_budget(self) -> bool:
+        return self.free_policy and self.policy is None
+
+    @property
+    def stops_by_set_size(self) -> bool:
+        """A subclass may stop in its own way, so it does not inherit `plain_path`."""
+        return bool(vars(type(self)).get("plain_path")) and self.policy is None
+
     def with_policy(self, **policy: Any) -> Self:
+        return self.stopping_by(**policy) if self.free_policy else super().with_policy(**policy)
+
+    def stopping_by(self, **policy: Any) -> Self:
         """Change any of `POLICY_KEYWORDS` and keep the rest. None takes one back to its default."""
         if unknown := [name for name in policy if name not in POLICY_KEYWORDS]:
             raise EexitError(
@@ -103,7 +124,7 @@ class PathwiseRule(PathRule):
     """One threshold for every row and label."""
 
     name: ClassVar[str] = "pathwise"
-    calibrated: ClassVar[tuple[str, ...]] = ("threshold",)
+    plain_path: ClassVar[bool] = True
 
     threshold: float
 
@@ -144,12 +165,21 @@ class Pathwise(Method):
             seed=settings.draw_seed,
             **thresholds,
         )
-        return PathRule.with_policy(
-            rule, slack=policy.slack, continuation=policy.continuation, max_depth=policy.max_depth
+        return rule.stopping_by(
+            slack=policy.slack, continuation=policy.continuation, max_depth=policy.max_depth
         )
 
     def terminal_scores(self, outputs: ExitOutputs) -> Tensor:
         return self.scoring.of_true_labels(outputs, self.schedule).amax(1)
+
+    @classmethod
+    def one_threshold(cls) -> bool:
+        return cls.rule_type is PathwiseRule
+
+    def threshold_grid(self, design: ExitOutputs) -> Tensor:
+        """The design rows' scores, and steps of 5% from 0.01 to 800 on both sides of zero between them."""
+        steps = 0.01 * torch.sinh(torch.arange(-240, 241, dtype=torch.float64) / 20)
+        return torch.cat([self.terminal_scores(design), steps, steps.new_tensor([math.inf])])
 
     def calibrate(self, calibration: ExitOutputs) -> tuple[PathRule, Claim]:
         threshold, claim = self.split_conformal(calibration, self.terminal_scores(calibration), self.scope)
@@ -165,3 +195,52 @@ class LastExit(Pathwise):
 
     def designed(self, design: ExitOutputs | None, n_calibration: int | None = None) -> Self:
         return replace(self, schedule=self.schedule[-1:])
+
+
+def overflow_points(path_score: Tensor, budget: int) -> Tensor:
+    """h_l, the least threshold at which a set exceeds the budget: [..., labels] -> [...]."""
+    if budget >= path_score.shape[-1]:
+        return torch.full_like(path_score[..., 0], torch.inf)
+    return path_score.kthvalue(budget + 1).values
+
+
+def tight_scores(true_score: Tensor, overflow: Tensor) -> Tensor:
+    """S, the top of the thresholds at which a row misses, for the path cut after each position.
+
+    Both arguments and the result are [..., positions]. At threshold q a row stops at l when
+    h_{l-1} <= q < h_l, and misses when q < A_l(x, y). Where the path is cut, h is infinite.
+    """
+    nothing = torch.full_like(overflow[..., :1], -torch.inf)
+    reached = torch.cat([nothing, overflow[..., :-1]], -1)
+    top = torch.minimum(overflow, true_score)
+    on_the_way = top.where(top > reached, -torch.inf).cummax(-1).values
+    return torch.maximum(on_the_way, true_score.where(true_score > reached, -torch.inf))
+
+
+class TightRule(PathRule):
+    """It stops and answers as the pathwise rule does, but covers under its own budget alone."""
+
+    name: ClassVar[str] = "tight"
+    free_policy: ClassVar[bool] = False
+    plain_path: ClassVar[bool] = True
+
+    threshold: float
+
+    def limit(self, state: State) -> float:
+        return self.threshold
+
+
+class Tight(Pathwise):
+    name = "tight"
+    rule_type = TightRule
+    options = ("budget", "score", "schedule", "guarantee", "plain", *CAPS)
+
+    def scores(self, chunk: Chunk) -> Tensor:
+        path_score = self.scoring.of_chunk(chunk, self.schedule).cummax(1).values
+        overflow = overflow_points(path_score, self.settings.budget)
+        return tight_scores(at_label(path_score, chunk.labels), overflow)[:, -1]
+
+    def calibrate(self, calibration: ExitOutputs) -> tuple[PathRule, Claim]:
+        scope = f", at budget {self.settings.budget} only"
+        threshold, claim = self.split_conformal(calibration, calibration.gather(self.scores), scope)
+        return self.rule(TightRule, calibration.costs.depths, threshold=threshold), claim

@@ -11,10 +11,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from eexit.config import check_range
 from eexit.conformal.draws import uniform
 from eexit.errors import EexitError
 from eexit.methods.base import Record, is_eligible
-from eexit.methods.settings import OnEmpty, check_range
+from eexit.methods.settings import OnEmpty
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -14,9 +14,7 @@ def route(rule: Rule, logits: Tensor, rows: Rows) -> Decisions:
     state, alive = rule.start(rows), torch.arange(len(rows))
     answers, notes = [], []
     for position, exit_index in enumerate(rule.schedule):
-        state, stop = rule.step(state, position, logits[:, exit_index].index_select(0, alive))
-        if exit_index == rule.schedule[-1]:
-            stop = torch.ones_like(stop)
+        state, stop = rule.advance(state, position, logits[:, exit_index].index_select(0, alive))
         if len(alive) and not stop.any():
             continue
         stopped, where = select(state, stop), alive[stop]

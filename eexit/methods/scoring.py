@@ -1,5 +1,6 @@
 """The frozen score of every exit: r_l = T_l(a_l) in section 3.1 of arXiv 2610.20773."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from eexit.conformal.draws import uniform
 from eexit.conformal.outputs import Chunk, ExitOutputs, Rows
 from eexit.conformal.scores import adaptive_score, at_label, negative_log_probability
-from eexit.methods.base import Record, State
+from eexit.methods.base import Record, Rule, State
 from eexit.methods.settings import ScoreKind
 
 BLOCK_ELEMENTS = 2**16
@@ -88,3 +89,34 @@ class Scoring(Record):
     def of_true_labels(self, outputs: ExitOutputs, schedule: Sequence[int]) -> Tensor:
         """[rows, scheduled exits]."""
         return outputs.gather(lambda chunk: at_label(self.of_chunk(chunk, schedule), chunk.labels))
+
+
+LAST_DIGITS = 1e-14
+
+
+def sensitivity(scoring: Scoring, score: float) -> float:
+    """The most that an unmapped score moves with its log-odds. A saturated score hardly moves."""
+    if scoring.kind == "log_loss":
+        return min(1.0, abs(score))
+    beyond = score - 1
+    return min(1.0, abs(math.remainder(beyond, scoring.penalty) if beyond > 0 < scoring.penalty else beyond))
+
+
+def raised_at(scoring: Scoring, threshold: float, exit_index: int, rounding: float) -> float:
+    offset = scoring.offsets[exit_index] if scoring.offsets else 0.0
+    rounding /= scoring.temperatures[exit_index] if scoring.temperatures else 1.0
+    score = torch.tensor(threshold + offset, dtype=torch.float64)
+    if not scoring.maps:
+        return threshold + rounding * sensitivity(scoring, float(score))
+    forward = scoring.maps[exit_index]
+    score = ScoreMap(knots=forward.levels, levels=forward.knots, slope=1 / forward.slope)(score)
+    return float(forward(score + rounding * sensitivity(scoring, float(score)))) - offset
+
+
+class ScoredRule(Rule):
+    """A rule whose thresholds are conformal scores."""
+
+    scoring: Scoring = Scoring()
+
+    def raised(self, threshold: float, exit_index: int, rounding: float) -> float:
+        return LAST_DIGITS + raised_at(self.scoring, threshold, exit_index, rounding)

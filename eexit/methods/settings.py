@@ -2,16 +2,69 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
-
+from eexit.config import Settings, check_range
 from eexit.conformal.ranks import check_rows, exact_level
 from eexit.conformal.risk_control import Control
 from eexit.errors import EexitError
-from eexit.methods.label_settings import ExitRuleSettings
+
+SignalKind = Literal["entropy", "confidence", "margin", "patience", "router", "sampled_router"]
+Selection = Literal["fixed", "validation", "bound", "sound_bound"]
+
+
+@dataclass
+class ExitRuleSettings(Settings):
+    """When a rule that returns one label stops.
+
+    Args:
+        signal: What the rule watches; by default entropy, or confidence under fast_yet_safe.
+        selection: How exit_rule gets its threshold: fixed; validation, the best accuracy on the design
+            role; bound, Algorithm 1 of arXiv 2604.15764 on the train role; or sound_bound, the same on the
+            calibration role.
+        threshold: The fixed threshold; by default 0.5, or a patience of 3.
+        candidates: The thresholds to select from; by default the signal's own grid.
+    """
+
+    prefix = "--exit_rule."
+
+    signal: SignalKind | None = None
+    selection: Selection = "fixed"
+    threshold: float | None = None
+    candidates: list[float] | None = None
+
+    def check_selection(self) -> None:
+        """Refuse options that do not go together under --method exit_rule."""
+        if self.selection == "fixed" and self.candidates is not None:
+            raise EexitError(
+                "--exit_rule.candidates needs --exit_rule.selection validation, bound or sound_bound."
+            )
+        if self.selection != "fixed" and self.threshold is not None:
+            raise EexitError(
+                f"--exit_rule.selection {self.selection} chooses the threshold. Set --exit_rule.threshold "
+                "to null, or the selection to fixed."
+            )
+        if self.candidates == []:
+            raise EexitError("--exit_rule.candidates is empty. List some thresholds, or leave it out.")
+        for value in [] if self.threshold is None else [self.threshold]:
+            self.check_value("threshold", value)
+        for value in self.candidates or []:
+            self.check_value("candidates", value)
+
+    def check_value(self, option: str, value: float) -> None:
+        if self.signal == "patience":
+            wanted, fits = "a whole number from 1", value >= 1 and float(value).is_integer()
+        elif self.signal in (None, "entropy"):
+            wanted, fits = "finite and at least 0", 0 <= value < math.inf
+        else:
+            wanted, fits = "between 0 and 1", 0 <= value <= 1
+        if not fits:
+            raise EexitError(
+                f"--exit_rule.{option} must be {wanted} for {self.signal or 'entropy'}; got {value}."
+            )
+
 
 OnEmpty = Literal["best_label", "all_labels"]
 ScoreKind = Literal["log_loss", "aps", "raps"]
@@ -22,27 +75,13 @@ RiskName = Literal["error", "gap", "brier_gap", "consistency", "brier_consistenc
 CAPS = ("max_set_size", "max_flops", "max_latency")
 
 
-def check_range(name: str, value: float | None, low: float, high: float = math.inf) -> None:
-    if value is not None and not (low <= value <= high and math.isfinite(value)):
-        wanted = f"between {low:g} and {high:g}" if math.isfinite(high) else f"finite and at least {low:g}"
-        raise EexitError(f"{name} must be {wanted}; got {value}.")
-
-
 def check_budget(budget: int) -> None:
     if isinstance(budget, bool) or not isinstance(budget, Integral) or not 1 <= int(budget) < 2**31:
         raise EexitError(f"The budget is a number of labels, 1 or more; got {budget!r}.")
 
 
-def explain(error: ValidationError) -> str:
-    """The first problem that pydantic found, with the name of the option."""
-    problem = error.errors()[0]
-    if isinstance(cause := problem.get("ctx", {}).get("error"), EexitError):
-        return str(cause)
-    return f"{'.'.join(map(str, problem['loc'][:2]))}: {problem['msg']}; got {problem['input']!r}."
-
-
 @dataclass
-class ScoreSettings:
+class ScoreSettings(Settings):
     """How an exit's logits become scores.
 
     Args:
@@ -54,19 +93,21 @@ class ScoreSettings:
         free_ranks: The ranks that raps does not penalise.
     """
 
+    prefix = "--score."
+
     kind: ScoreKind = "log_loss"
     map: MapKind = "auto"
     randomised: bool = True
     penalty: float = 0.01
     free_ranks: int = 5
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         check_range("--score.penalty", self.penalty, 0)
         check_range("--score.free_ranks", self.free_ranks, 0, 2**31)
 
 
 @dataclass
-class ScheduleSettings:
+class ScheduleSettings(Settings):
     """Which exits are read.
 
     Args:
@@ -75,17 +116,19 @@ class ScheduleSettings:
         count: How many exits for even (4 unless given); the most for designed.
     """
 
+    prefix = "--schedule."
+
     exits: Literal["auto", "all", "even", "designed"] | list[int] = "auto"
     count: int | None = None
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         check_range("--schedule.count", self.count, 1)
         if self.count is not None and self.exits not in ("even", "designed"):
             raise EexitError("--schedule.count needs --schedule.exits even or designed.")
 
 
 @dataclass
-class PolicySettings:
+class PolicySettings(Settings):
     """When a pathwise row stops. All of this may change after calibration.
 
     Args:
@@ -96,12 +139,14 @@ class PolicySettings:
         fit: Fit slack and continuation on the design role.
     """
 
+    prefix = "--policy."
+
     slack: float | list[float] = 0.0
     continuation: float | list[float] = 0.0
     max_depth: int | None = None
     fit: bool = False
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         for slack in self.slack if isinstance(self.slack, list | tuple) else [self.slack]:
             check_range("--policy.slack", slack, 0)
         if self.fit and (self.slack or self.continuation):
@@ -109,7 +154,7 @@ class PolicySettings:
 
 
 @dataclass
-class StopSettings:
+class StopSettings(Settings):
     """When a row stops under --method stop_then_calibrate.
 
     Args:
@@ -118,17 +163,19 @@ class StopSettings:
         confidence: Stop at this top probability, and search for nothing.
     """
 
+    prefix = "--stop."
+
     gate: GateKind | Literal["auto"] = "auto"
     confidence: float | None = None
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         check_range("--stop.confidence", self.confidence, 0, 1)
         if self.confidence is not None and self.gate not in ("auto", "confidence"):
             raise EexitError(f"--stop.gate {self.gate} is fitted, so leave out --stop.confidence.")
 
 
 @dataclass
-class HybridSettings:
+class HybridSettings(Settings):
     """The gate of --method hybrid.
 
     Args:
@@ -136,12 +183,14 @@ class HybridSettings:
         control: monotone_crc holds on average; ltt holds with probability 1 - delta.
     """
 
+    prefix = "--hybrid."
+
     alpha_point: float | None = None
     control: Literal["monotone_crc", "ltt"] = "monotone_crc"
 
 
 @dataclass
-class MinSESettings:
+class MinSESettings(Settings):
     """The stability of --method minse.
 
     Args:
@@ -149,15 +198,17 @@ class MinSESettings:
         tau: The part of alpha spent on favouring the smallest set further.
     """
 
+    prefix = "--minse."
+
     eta: float | None = None
     tau: float = 0.0
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         check_range("--minse.eta", self.eta, 0, 20)
 
 
 @dataclass
-class AVCSSettings:
+class AVCSSettings(Settings):
     """The recursion of --method avcs.
 
     Args:
@@ -167,19 +218,21 @@ class AVCSSettings:
         intersect: Whether a label that left the set stays out.
     """
 
+    prefix = "--avcs."
+
     variant: Literal["shift", "gate"] = "shift"
     start: float = 1.0
     level: float | None = None
     intersect: bool = True
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         check_range("--avcs.start", self.start, -1e6, 1e6)
         if self.level is not None:
             exact_level(self.level, "--avcs.level")
 
 
 @dataclass
-class RiskSettings:
+class RiskSettings(Settings):
     """What --method fast_yet_safe keeps within alpha.
 
     Args:
@@ -188,13 +241,14 @@ class RiskSettings:
             certify nothing.
     """
 
+    prefix = "--risk."
+
     loss: RiskName = "error"
     control: Control = "ltt"
 
 
-@with_config(ConfigDict(extra="forbid"))
 @dataclass
-class MethodSettings:
+class MethodSettings(Settings):
     """What to certify.
 
     Args:
@@ -237,7 +291,7 @@ class MethodSettings:
     risk: RiskSettings = field(default_factory=RiskSettings)
     exit_rule: ExitRuleSettings = field(default_factory=ExitRuleSettings)
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         exact_level(self.alpha, "--alpha")
         exact_level(self.delta, "--delta")
         check_budget(self.budget)
@@ -255,19 +309,12 @@ class MethodSettings:
         return {name: getattr(self, name) for name in CAPS if getattr(self, name) is not None}
 
     def check_rows(self, n_calibration: int) -> None:
-        """The part of `design.check_method` that needs no model."""
+        """The part of `search.check_method` that needs no model."""
         check_rows(n_calibration, self.alpha)
 
-    def updated(self, **options: Any) -> Self:
-        """A checked copy. A group of options, such as `score`, takes a mapping of those that change."""
-        merged = asdict(self)
-        for name, value in options.items():
-            nested = isinstance(value, Mapping) and isinstance(merged.get(name), dict)
-            merged[name] = merged[name] | dict(value) if nested else value
-        try:
-            return SETTINGS.validate_python(merged)  # type: ignore[return-value]
-        except ValidationError as error:
-            raise EexitError(explain(error)) from None
 
-
-SETTINGS = TypeAdapter(MethodSettings)
+def as_method(
+    given: MethodSettings | Mapping[str, Any] | str | None, options: Mapping[str, Any]
+) -> MethodSettings:
+    """The settings for a function's `method` argument, under its keywords."""
+    return MethodSettings.of({"method": given} if isinstance(given, str) else given).updated(**options)

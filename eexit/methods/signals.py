@@ -1,8 +1,9 @@
-"""Label-free signals that say how ready a row is to leave with one label."""
+"""Label-free signals that say how ready a row is to leave with one label, and the fitting of a router."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, ClassVar, Literal
 
 import torch
@@ -10,8 +11,10 @@ from pydantic import Field
 from torch import Tensor
 
 from eexit.conformal.draws import uniform
-from eexit.conformal.outputs import Chunk, Rows
+from eexit.conformal.outputs import Chunk, ExitOutputs, Rows
+from eexit.errors import EexitError
 from eexit.methods.base import Record, State
+from eexit.methods.settings import SignalKind
 
 NO_LABEL = -1
 
@@ -182,3 +185,49 @@ class Router(Signal):
 
 StoredSignal = Annotated[Confidence | Margin | Entropy | Patience | Router, Field(discriminator="kind")]
 """The signals that a run folder can hold."""
+
+
+ROUTERS = ("router", "sampled_router")
+
+
+def plain_signal(kind: SignalKind, n_exits: int, n_labels: int) -> StoredSignal:
+    """A signal that needs no fitting."""
+    known: dict[str, StoredSignal] = {
+        "confidence": Confidence(),
+        "margin": Margin(),
+        "entropy": Entropy(n_labels=n_labels),
+        "patience": Patience(n_exits=n_exits),
+    }
+    return known[kind]
+
+
+def fit_router(
+    kind: SignalKind | None, schedule: Sequence[int], design: ExitOutputs | None, seed: int
+) -> Router | None:
+    """None unless `kind` is a router."""
+    if kind not in ROUTERS:
+        return None
+    if design is None:
+        raise EexitError(f"--exit_rule.signal {kind} is learned on the design role, and there is none.")
+    table = design.gather(partial(examples, schedule))
+    weights = tuple(fit_exit(rows[:, :-1], rows[:, -1]) for rows in table.unbind(1)[:-1])
+    return Router(weights=weights, sampled=kind == "sampled_router", seed=seed)
+
+
+def examples(schedule: Sequence[int], chunk: Chunk) -> Tensor:
+    """[rows, scheduled exits, the router's inputs and then whether the exit is right]."""
+    state, parts = no_agreement(chunk.rows), []
+    for exit_index in schedule:
+        state, inputs = router_inputs(state, chunk.logits[:, exit_index])
+        parts.append(torch.cat([inputs, (state["last_label"] == chunk.labels)[:, None]], 1))
+    return torch.stack(parts, 1)
+
+
+def fit_exit(inputs: Tensor, right: Tensor) -> tuple[float, ...]:
+    """Two rows of zeros, one of each class, change no weight and let an exit be always right or wrong."""
+    from sklearn.linear_model import LogisticRegression  # Slow to import, and not needed to load a run.
+
+    inputs = torch.cat([inputs, inputs.new_zeros(2, inputs.shape[1])])
+    right = torch.cat([right, right.new_tensor([0, 1])])
+    fitted = LogisticRegression(fit_intercept=False, max_iter=1000).fit(inputs.numpy(), right.numpy())
+    return tuple(fitted.coef_[0].tolist())

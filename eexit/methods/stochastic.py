@@ -4,6 +4,7 @@ Each output layer reads a vector of fixed length, so Gaussian weights add Gaussi
 scale to its logits. Drawing that noise is drawing the weights, and the model need hold only their mean.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -15,8 +16,9 @@ from eexit.conformal.draws import uniform
 from eexit.conformal.outputs import ExitOutputs, Rows
 from eexit.errors import EexitError
 from eexit.methods.base import Answer, Record, Rule, State
-from eexit.methods.fast_yet_safe import SignalRule
+from eexit.methods.one_label import SignalRule
 from eexit.methods.pathwise import PathwiseRule
+from eexit.records import Bound
 
 
 class WeightNoise(Record):
@@ -79,3 +81,13 @@ class StochasticRule(Rule):
             raise EexitError(f"fresh_draws must be true or false; got {fresh!r}.")
         rule = self.rule.with_policy(**policy) if policy else self.rule
         return self.model_copy(update={"rule": rule, "fresh_draws": fresh})
+
+    def bounds_in_force(self, calibrated: Rule, bounds: Sequence[Bound]) -> tuple[Bound, ...]:
+        """Some bounds are about fresh draws, and the others about the draws that are hashes."""
+        same = self.with_policy(fresh_draws=False) == calibrated
+        return tuple(
+            each for each in bounds if same and each.policy.get("fresh_draws", False) == self.fresh_draws
+        )
+
+    def widened(self, rounding: float) -> Self:
+        return self.model_copy(update={"rule": self.rule.widened(rounding)})

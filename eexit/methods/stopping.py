@@ -11,7 +11,7 @@ from eexit.conformal.outputs import Chunk, ExitOutputs, Rows
 from eexit.conformal.scores import at_label
 from eexit.methods.base import Answer, Claim, Record, Rule, State, fill_empty, first_true
 from eexit.methods.method import Method
-from eexit.methods.scoring import Scoring
+from eexit.methods.scoring import ScoredRule
 from eexit.methods.settings import CAPS, OnEmpty
 
 
@@ -50,7 +50,7 @@ class Gate(Record):
         return signal >= self.levels[position]
 
 
-class GatedRule(Rule):
+class GatedRule(ScoredRule):
     """Return the set of the exit at which the gate stops the row. Its size has no cap."""
 
     name: ClassVar[str] = "gated"
@@ -59,7 +59,6 @@ class GatedRule(Rule):
     threshold: float
     gate: Gate = Gate()
     on_empty: OnEmpty = "best_label"
-    scoring: Scoring = Scoring()
 
     def start(self, rows: Rows) -> State:
         return self.scoring.start(rows) | {"scores": torch.empty(len(rows), 0, dtype=torch.float64)}

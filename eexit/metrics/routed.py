@@ -1,22 +1,44 @@
-"""Every standard measurement of one rule on one role."""
+"""Measuring one rule on one role: the standard figures, their breakdown by label, exit and set size, and
+whether the test rows look like the calibration rows.
+"""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from eexit.conformal.outputs import Chunk, Costs, ExitOutputs
-from eexit.conformal.scores import holds_label
-from eexit.methods.base import Rule
-from eexit.methods.fast_yet_safe import SignalRule
+from eexit.conformal.exchangeability import LEVEL, confidence, coverage_p, label_free_scores, two_sample_p
+from eexit.conformal.outputs import BY_ROW, LEAKED, SECOND, Chunk, Costs, ExitOutputs
+from eexit.conformal.scores import UNSEEN, holds_label
+from eexit.methods.base import Claim, Rule
 from eexit.methods.routing import Decisions, route
-from eexit.metrics.depth import ExitDepth, ExitInformation, FlopsFraction
-from eexit.metrics.exits import ExitAccuracy, ExitCalibrationError
-from eexit.metrics.sets import SetMetrics
+from eexit.metrics.sums import (
+    ExitAccuracy,
+    ExitCalibrationError,
+    ExitDepth,
+    ExitInformation,
+    FlopsFraction,
+    SetMetrics,
+)
+from eexit.records import Metrics
 
 BY_GROUP = ("coverage", "set_size", "expected_depth")
+MEANS = ("coverage", "set_size", "accuracy", "expected_depth")
+STANDARD = (
+    *MEANS,
+    "exit",
+    "flops_fraction",
+    "depth_fraction",
+    "singleton_rate",
+    "empty_rate",
+    "latency_fraction",
+)
+"""What `row_figures` gives for any rule."""
+CHIEF_FIGURES = ("n_test", "coverage", "set_size", "accuracy", "flops_fraction")
+LISTED_MEMBERS = 8
 
 
 class RoutedMetrics(nn.Module):
@@ -43,11 +65,11 @@ class RoutedMetrics(nn.Module):
         return decisions
 
     def exit_chances(self, chunk: Chunk, decisions: Decisions) -> Tensor:
-        """Only a signal's rule knows its chances. Any other is taken as served: one exit for one input."""
-        if not isinstance(self.rule, SignalRule):
+        """Each row's chance of each exit, or where the rule does not know those, the exit that it took."""
+        if (scheduled := self.rule.exit_chances(chunk)) is None:
             return decisions.exit
         chances = torch.zeros(chunk.logits.shape[:2], dtype=torch.float64)
-        return chances.index_copy_(1, torch.tensor(self.rule.schedule), self.rule.exit_chances(chunk))
+        return chances.index_copy_(1, torch.tensor(self.rule.schedule), scheduled)
 
     def compute(self) -> dict[str, Any]:
         values = self.sets.compute() | self.depth.compute() | {"flops_fraction": self.flops.compute()}
@@ -65,38 +87,155 @@ class RoutedMetrics(nn.Module):
         )
 
 
-def row_results(metrics: RoutedMetrics, names: list[str], chunk: Chunk) -> Tensor:
-    """[rows, results]: feed the metrics, and keep the few numbers a row that the rest needs."""
-    decisions = metrics.update(chunk)
-    results = {
-        "coverage": holds_label(decisions.sets, chunk.labels),
-        "set_size": decisions.sets.sum(-1),
-        "expected_depth": torch.tensor(chunk.costs.depths)[decisions.exit],
-    } | metrics.rule.observe(chunk, decisions)
-    names[:] = results
-    return torch.stack([values.double() for values in results.values()], 1)
+def row_figures(
+    rule: Rule, outputs: ExitOutputs, own: bool = True, metrics: RoutedMetrics | None = None
+) -> dict[str, Tensor]:
+    """Route the rows, and give each figure's value a row. A figure is their mean, without the NaNs.
+
+    `own` adds the figures that the rule itself observes. `metrics` are fed on the way.
+    """
+    names, full = list[str](), outputs.costs.full.mean()
+
+    def of_chunk(chunk: Chunk) -> Tensor:
+        decisions = route(rule, chunk.logits, chunk.rows) if metrics is None else metrics.update(chunk)
+        costs, sizes = chunk.costs, decisions.sets.sum(-1)
+        depths = torch.tensor(costs.depths).double()[decisions.exit]
+        figures = {
+            "coverage": holds_label(decisions.sets, chunk.labels),
+            "set_size": sizes,
+            "flops_fraction": costs.spent(rule.schedule, decisions.exit) / full,
+            "depth_fraction": depths / costs.n_blocks,
+            "singleton_rate": sizes == 1,
+            "empty_rate": decisions.empty,
+            "accuracy": decisions.label == chunk.labels,
+            "expected_depth": depths,
+            "exit": decisions.exit,
+        }
+        if seconds := costs.latency:
+            figures["latency_fraction"] = seconds.spent(rule.schedule, decisions.exit) / seconds.full
+        if own:
+            figures |= rule.observe(chunk, decisions)
+        names[:] = figures
+        return torch.stack([values.double() for values in figures.values()], 1)
+
+    columns = outputs.gather(of_chunk).T
+    return dict(zip(names, columns, strict=True))
 
 
-def by_group(groups: Sequence[str], results: Tensor) -> dict[str, dict[str, float]]:
-    """Each group's rows, and its means of `results` [rows, BY_GROUP]."""
-    numbers = {name: number for number, name in enumerate(sorted(set(groups)))}
-    index = torch.tensor([numbers[group] for group in groups])
-    counts = index.bincount()
-    means = results.new_zeros(len(numbers), len(BY_GROUP)).index_add_(0, index, results) / counts[:, None]
+def means_by(keys: Tensor, figures: dict[str, Tensor], names: Sequence[str]) -> dict[int, dict[str, Any]]:
+    """For each key, how many rows have it and their means of the named figures."""
+    values, index, counts = keys.long().unique(return_inverse=True, return_counts=True)
+    results = torch.stack([figures[name] for name in names], 1)
+    means = results.new_zeros(len(values), len(names)).index_add_(0, index, results) / counts[:, None]
     return {
-        name: {"n_test": count} | dict(zip(BY_GROUP, row, strict=True))
-        for name, count, row in zip(numbers, counts.tolist(), means.tolist(), strict=True)
+        value: {"n_test": count} | dict(zip(names, row, strict=True))
+        for value, count, row in zip(values.tolist(), counts.tolist(), means.tolist(), strict=True)
     }
 
 
-def measure(rule: Rule, outputs: ExitOutputs) -> dict[str, Any]:
+def measure(rule: Rule, outputs: ExitOutputs) -> Metrics:
     """The contents of metrics.json: the standard figures, the method's own, and figures by group."""
     outputs = outputs.main
     # The outputs are whole here, so under DDP there is nothing to wait for from other processes.
     metrics = RoutedMetrics(rule, outputs.costs, sync_on_compute=False)
-    names, shared = list[str](), len(BY_GROUP)
-    results = outputs.gather(partial(row_results, metrics, names))
-    own = dict(zip(names[shared:], results[:, shared:].nanmean(0).tolist(), strict=True))
-    groups = rule.groups_of(outputs)
-    grouped = {} if groups is None else {"groups": by_group(groups, results[:, :shared])}
-    return {"n_test": len(outputs)} | metrics.compute() | own | grouped
+    figures = row_figures(rule, outputs, metrics=metrics)
+    own = {name: float(values.nanmean()) for name, values in figures.items() if name not in STANDARD}
+    measured = Metrics({"n_test": len(outputs)} | metrics.compute() | own)
+    if (groups := rule.groups_of(outputs)) is not None:
+        numbers = {name: number for number, name in enumerate(sorted(set(groups)))}
+        means = means_by(torch.tensor([numbers[group] for group in groups]), figures, BY_GROUP)
+        measured["groups"] = dict(zip(numbers, means.values(), strict=True))
+    return measured
+
+
+def drift_scores(outputs: ExitOutputs, exits: Sequence[int] | None = None) -> np.ndarray:
+    """[rows, scores] that need no label: the confidence at some exits, and the row's size.
+
+    By default those are the first, middle and last exit.
+    """
+    chosen = list(exits or sorted({0, outputs.n_exits // 2, outputs.n_exits - 1}))
+    confidences = outputs.gather(lambda chunk: torch.from_numpy(confidence(chunk.logits[:, chosen])))
+    return label_free_scores(confidences, outputs.costs.backbone[:, 0])
+
+
+def check_exchangeability(
+    claim: Claim, reference: np.ndarray, test: ExitOutputs, coverage: float
+) -> dict[str, Any]:
+    """Two tests that share `LEVEL`. `reference` is the calibration rows' `drift_scores`.
+
+    Coverage has a known law only where the claim has floors.
+    """
+    p_values = {"scores": two_sample_p(reference, drift_scores(test))}
+    if claim.coverage_floor and claim.rank:
+        p_values["coverage"] = coverage_p(round(coverage * len(test)), len(test), len(reference), claim.rank)
+    failed = [name for name, p_value in p_values.items() if p_value <= LEVEL / len(p_values)]
+    return {"level": LEVEL, "p_values": p_values, "failed": failed}
+
+
+def measure_and_check(rule: Rule, claim: Claim, reference: np.ndarray | None, test: ExitOutputs) -> Metrics:
+    """Measure a test role's samples, and compare its rows with the calibration rows' `drift_scores`."""
+    metrics = measure(rule, test)
+    if reference is not None:
+        metrics["exchangeability"] = check_exchangeability(claim, reference, test.main, metrics.coverage)
+    others = {"new_inputs": test.marked(SECOND) & ~test.marked(LEAKED), "by_row": test.marked(BY_ROW)}
+    for name, kept in others.items():
+        if kept.any():
+            figures = measure(rule, test.select(kept))
+            metrics[name] = {key: figures[key] for key in CHIEF_FIGURES}
+    return metrics
+
+
+@dataclass(frozen=True)
+class Example:
+    row: int
+    truth: str | None
+    """None for a label that the model lacks."""
+    label: str
+    members: list[str]
+    """The first few of the set, the best label leading."""
+    size: int
+    depth: int
+    covered: bool
+
+
+def name_of(label: int, names: Sequence[str]) -> str | None:
+    return None if label == UNSEEN else names[label]
+
+
+def break_down(rule: Rule, test: ExitOutputs, names: Sequence[str]) -> dict[str, Any]:
+    """The entry "test" of diagnostics.json."""
+    figures = row_figures(rule, test, own=False)
+    keys = (test.labels, figures["set_size"], figures["expected_depth"])
+    by_label, by_size, by_depth = (means_by(each, figures, MEANS) for each in keys)
+    return {
+        "by_label": [{"label": name_of(label, names)} | row for label, row in by_label.items()],
+        "by_exit": [{"exit": depth} | row for depth, row in by_depth.items()],
+        "by_set_size": [{"size": size} | row for size, row in by_size.items()],
+    }
+
+
+def examples(rule: Rule, test: ExitOutputs, names: Sequence[str], count: int) -> list[Example]:
+    """Rows drawn at random, so that they flatter nothing."""
+    drawn = torch.randperm(len(test), generator=torch.Generator().manual_seed(0))[:count].sort().values
+    found, first = [], 0
+    for chunk in test if count else ():
+        rows = drawn[(first <= drawn) & (drawn < first + len(chunk.labels))]
+        found += [example(rule, chunk, row - first, names, row) for row in rows.tolist()]
+        first += len(chunk.labels)
+    return found
+
+
+def example(rule: Rule, chunk: Chunk, place: int, names: Sequence[str], row: int) -> Example:
+    one = slice(place, place + 1)
+    decisions = route(rule, chunk.logits[one], chunk.rows[one])
+    truth, best, members = int(chunk.labels[one]), int(decisions.label), decisions.sets[0].nonzero()[:, 0]
+    listed = sorted(members.tolist(), key=lambda member: member != best)[:LISTED_MEMBERS]
+    return Example(
+        row,
+        name_of(truth, names),
+        names[best],
+        [names[member] for member in listed],
+        len(members),
+        chunk.costs.depths[int(decisions.exit)],
+        truth in members,
+    )

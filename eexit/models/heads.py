@@ -1,12 +1,13 @@
-"""Exit heads: from pooled features to logits."""
+"""Exit heads, the pooling in front of them, and output layers whose input has a fixed length."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from eexit.models.backbone import Backbone
-from eexit.models.settings import HeadKind
+from eexit.errors import EexitError
+from eexit.models.backbone import Backbone, HeadKind, Hidden
 
 MLP_WIDTH = 256
 CASCADE_SHARE = 0.3
@@ -101,3 +102,51 @@ class Heads(nn.Module):
             bias = list(head.children())[-1].get_parameter("bias")
             if bias.requires_grad:
                 bias.data.copy_(odds * (1 - CASCADE_SHARE if self.chained and exit_index else 1))
+
+
+class AttentionPool(nn.Module):
+    """One query over the normalised tokens. It starts at zero, which gives their mean."""
+
+    def __init__(self, example: Hidden) -> None:
+        super().__init__()
+        if example.values.ndim != 3:
+            raise EexitError("--model.pooling attention needs a backbone with tokens, such as BERT or ViT.")
+        self.query = nn.Parameter(torch.zeros(example.values.shape[-1]))
+
+    def forward(self, hidden: Hidden) -> Tensor:
+        tokens = nn.functional.layer_norm(hidden.values, self.query.shape)
+        scores = (tokens * self.query).sum(-1)
+        if hidden.mask is not None:
+            scores = scores.masked_fill(~hidden.mask, -torch.inf)
+        return (scores.softmax(-1)[..., None] * tokens).sum(1)
+
+
+class FixedLength(nn.Linear):
+    """Scales its input to a mean square of 1."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(self.scaled(features))
+
+    def scaled(self, features: Tensor) -> Tensor:
+        return nn.functional.normalize(features, dim=-1) * math.sqrt(self.in_features)
+
+
+def output_layers(heads: Heads) -> list[nn.Linear]:
+    return [[layer for layer in head.children() if isinstance(layer, nn.Linear)][-1] for head in heads]
+
+
+def fix_input_length(heads: Heads) -> None:
+    """The weights and their names stay as they are."""
+    for head, plain in zip(heads, output_layers(heads), strict=True):
+        assert isinstance(head, nn.Sequential)
+        head[-1] = FixedLength(plain.in_features, plain.out_features)
+        head[-1].load_state_dict(plain.state_dict())
+
+
+def has_fixed_length(heads: Heads) -> bool:
+    return isinstance(output_layers(heads)[0], FixedLength)
+
+
+def cascade_share(heads: Heads) -> float:
+    """How much of the previous exit's logits each exit adds to its own."""
+    return CASCADE_SHARE if heads.chained else 0.0

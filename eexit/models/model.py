@@ -9,13 +9,22 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, InputKind, open_image, probe_inputs
-from eexit.models.attention import AttentionPool
-from eexit.models.backbone import Backbone, Batch, Hidden
-from eexit.models.heads import Heads, make_head
-from eexit.models.precision import evaluating, serving
-from eexit.models.settings import ModelSettings
+from eexit.models.backbone import Backbone, Batch, Hidden, ModelSettings
+from eexit.models.heads import AttentionPool, Heads, make_head
+
+
+def check_batch_size(batch_size: int) -> None:
+    if batch_size < 1:
+        raise EexitError(f"The batch size must be 1 or more; got {batch_size}.")
+
+
+def length_batches(lengths: Tensor, batch_size: int) -> list[Tensor]:
+    """Row numbers, shortest rows first. The plan depends on the lengths alone, never on the processes."""
+    return list(lengths.argsort(stable=True).split(batch_size)) if len(lengths) else []
+
 
 TOKENISED_AT_ONCE = 1024
 

@@ -5,16 +5,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 
+from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.files import fingerprint_value
+from eexit.inputs import probe_inputs
 from eexit.models.adapters import restore_backbone
-from eexit.models.backbone import Backbone, StoredBackbone
-from eexit.models.model import MultiExitModel, probe_inputs
-from eexit.models.output_layers import fix_input_length, has_fixed_length
-from eexit.models.precision import evaluating, serving
-from eexit.models.settings import ModelSettings
+from eexit.models.backbone import Backbone, ModelSettings, StoredBackbone
+from eexit.models.decoders import ExitDecoder
+from eexit.models.decoders.decoder import Architecture, Decoder
+from eexit.models.heads import fix_input_length, has_fixed_length
+from eexit.models.model import MultiExitModel
 
 PROBE_TOLERANCE = 2e-3
 
@@ -87,7 +90,7 @@ def restore(
         load_state(part, {name: state[name] for name in part.state_dict() if name in state})
     if n_exits and isinstance(backbone, StoredBackbone):
         backbone.release(exits[-1])
-    check_probe(model, description)
+    check_stored_probe(probe_logits(model), torch.tensor(description["probe_logits"])[:, : len(model.depths)])
     return model.eval().requires_grad_(False)
 
 
@@ -103,8 +106,8 @@ def probe_logits(model: MultiExitModel) -> Tensor:
         return model(model.on_device(probe_inputs(model.kind))).cpu()
 
 
-def check_probe(model: MultiExitModel, description: dict[str, Any]) -> None:
-    found, expected = probe_logits(model), torch.tensor(description["probe_logits"])[:, : len(model.depths)]
+def check_stored_probe(found: Tensor, expected: Tensor) -> None:
+    """Refuse a restored model unless each probe logit is as it was stored."""
     if not torch.allclose(found, expected, rtol=PROBE_TOLERANCE, atol=PROBE_TOLERANCE):
         raise EexitError(
             f"The model's logits differ by up to {float((found - expected).abs().max()):.3g} from those "
@@ -137,3 +140,51 @@ def feature_fingerprint(model: MultiExitModel) -> str:
             tensors["probe features"] = model.features(model.on_device(probe_inputs(model.kind)))
     parts = [describe_backbone(backbone), tokenizer_json(backbone), model.depths, model.heads.widths]
     return fingerprint_value([*parts, tensors_fingerprint(tensors)])
+
+
+PROBE_LENGTH, PROBED_LOGITS = 12, 16
+
+
+def describe_decoder(model: ExitDecoder) -> dict[str, Any]:
+    return {
+        "architecture": model.decoder.shape.model_dump(mode="json"),
+        "config": model.decoder.config,
+        "exits": list(model.depths),
+        "adapters": bool(model.adapters),
+        "probe_logits": decoder_probe_logits(model).tolist(),
+    }
+
+
+def decoder_weights(model: ExitDecoder) -> dict[str, Tensor]:
+    parts = {"decoder": model.decoder.stored_weights(), "adapters": model.adapters.state_dict()}
+    return {
+        f"{part}.{name}": value.cpu().contiguous() for part in parts for name, value in parts[part].items()
+    }
+
+
+def restore_decoder(
+    description: dict[str, Any], tensors: dict[str, Tensor], tokenizer: Tokenizer
+) -> ExitDecoder:
+    """Rebuild the model, and refuse it unless it gives the logits that the stored one gave."""
+    own, adapters = (
+        {name.removeprefix(part): value.clone() for name, value in tensors.items() if name.startswith(part)}
+        for part in ("decoder.", "adapters.")
+    )
+    decoder = Decoder(Architecture(**description["architecture"]), own, tokenizer, description["config"])
+    model = ExitDecoder(decoder, description["exits"], description["adapters"])
+    model.adapters.load_state_dict(adapters)
+    check_stored_probe(decoder_probe_logits(model), torch.tensor(description["probe_logits"]))
+    return model.eval().requires_grad_(False)
+
+
+def probe_ids(decoder: Decoder) -> Tensor:
+    """Two rows of tokens. Runs store their logits, so they must not change."""
+    steps = torch.arange(2 * min(PROBE_LENGTH, decoder.context), device=decoder.device)
+    return (steps * 37 + 262).remainder(decoder.vocabulary).view(2, -1)
+
+
+def decoder_probe_logits(model: ExitDecoder) -> Tensor:
+    """[exits, tokens]: some logits, spread over the vocabulary, after the first probe row."""
+    rows = model.decoder.head.weight[:: max(1, model.decoder.vocabulary // PROBED_LOGITS)]
+    with evaluating(model), serving(model.device):
+        return (model(probe_ids(model.decoder)[:1])[0, -1] @ rows.T).cpu()

@@ -1,16 +1,21 @@
 """The closing table: what is guaranteed, what was measured, and what was saved."""
 
 import textwrap
-from pathlib import Path
-from typing import Any
 
-from eexit.report.bounds import bound_sections
-from eexit.report.details import Section, group_sections, method_sections
-from eexit.report.engines import describe_engine, engine_sections
-from eexit.report.search import search_sections, verdict_sections
-from eexit.run.certificate import Certificate, Scope
-from eexit.run.folder import METRICS, REPORT, Run
-from eexit.run.sealing import read_json, read_sealed
+from eexit.records import Metrics
+from eexit.report.sections import (
+    Section,
+    bound_sections,
+    describe_engine,
+    engine_sections,
+    group_sections,
+    method_sections,
+    search_sections,
+    sections_of,
+    verdict_sections,
+)
+from eexit.run.certificate import REPORT, Certificate, Scope
+from eexit.run.folder import Run
 
 SIGNS = {"scores": "their lengths or the model's confidence differ", "coverage": "too few are covered"}
 OTHER_SAMPLES = {
@@ -47,7 +52,7 @@ def scope_section(scope: Scope) -> Section:
     return "The certificate is about", [("population", scope.population), *warnings, *data_lines(scope)]
 
 
-def other_samples(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+def other_samples(metrics: Metrics) -> list[tuple[str, str]]:
     """The figures of the test role's further samples."""
     line = "coverage {coverage:.3f}, set size {set_size:.2f}, accuracy {accuracy:.3f} on {n_test:,} rows"
     return [
@@ -57,19 +62,19 @@ def other_samples(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     ]
 
 
-def drift_warning(metrics: dict[str, Any]) -> str | None:
-    if not (failed := metrics.get("exchangeability", {}).get("failed")):
+def drift_warning(metrics: Metrics) -> str | None:
+    if not metrics.exchangeability or not (failed := metrics.exchangeability["failed"]):
         return None
-    p_values = metrics["exchangeability"]["p_values"]
+    p_values = metrics.exchangeability["p_values"]
     signs = "; ".join(f"{SIGNS[name]} (p = {p_values[name]:.1g})" for name in failed)
     return f"The test rows do not look like the calibration rows: {signs}. {RECALIBRATE}"
 
 
-def measured_sections(metrics: dict[str, Any]) -> list[Section]:
+def measured_sections(metrics: Metrics) -> list[Section]:
     measured = [
-        ("coverage", f"{metrics['coverage']:.3f}"),
-        ("mean set size", f"{metrics['set_size']:.2f} ({metrics['singleton_rate']:.0%} have one label)"),
-        ("accuracy", f"{metrics['accuracy']:.3f} (last exit alone {metrics['accuracy_by_exit'][-1]:.3f})"),
+        ("coverage", f"{metrics.coverage:.3f}"),
+        ("mean set size", f"{metrics.set_size:.2f} ({metrics.singleton_rate:.0%} have one label)"),
+        ("accuracy", f"{metrics.accuracy:.3f} (last exit alone {metrics.accuracy_by_exit[-1]:.3f})"),
     ]
     measured += other_samples(metrics)
     if warning := drift_warning(metrics):
@@ -77,38 +82,39 @@ def measured_sections(metrics: dict[str, Any]) -> list[Section]:
     saved = [
         (
             "mean depth",
-            f"{metrics['expected_depth']:.2f} blocks, {metrics['depth_fraction']:.2f} of the model",
+            f"{metrics.expected_depth:.2f} blocks, {metrics.depth_fraction:.2f} of the model",
         ),
-        ("FLOPs", f"{metrics['flops_fraction']:.2f} of the full model's, heads included"),
+        ("FLOPs", f"{metrics.flops_fraction:.2f} of the full model's, heads included"),
     ]
-    return [(f"Measured on {metrics['n_test']} test rows", measured), ("Compute", saved)]
+    return [(f"Measured on {metrics.n_test} test rows", measured), ("Compute", saved)]
 
 
-def main_sections(
-    certificate: Certificate, metrics: dict[str, Any], diagnostics: dict[str, Any]
-) -> list[Section]:
-    return [
+def summary(run: Run) -> str:
+    """What a command ends with, for any kind of run. The report adds the comparisons and the diagnostics."""
+    certificate, metrics, own = run.certificate, run.metrics, sections_of(run)
+    if run.kind == "export":
+        engine = ("Engine", [(certificate.engine, describe_engine(certificate, metrics))])
+        return f"{as_text([guarantee_section(certificate), engine])}\nSaved in {run.folder}."
+    table = [
         guarantee_section(certificate),
-        *(measured_sections(metrics) if metrics["n_test"] else []),
+        *(measured_sections(metrics) if metrics.n_test else []),
         *engine_sections(certificate, metrics),
         *search_sections(certificate),
-        *verdict_sections(diagnostics),
+        *verdict_sections(run.diagnostics),
         *method_sections(certificate, metrics),
         *bound_sections(certificate, metrics),
         *group_sections(certificate, metrics),
+        *own.measured(metrics),
+        *own.certified(),
     ]
-
-
-def closing_table(run: Run) -> str:
-    """What a command ends with. The report adds the comparisons and the diagnostics."""
-    table = main_sections(run.certificate, run.metrics, run.diagnostics)
     return f"{as_text(table)}\nSaved in {run.folder}. {REPORT} there has more."
 
 
-def export_table(folder: Path) -> str:
-    certificate, metrics = Certificate.model_validate(read_sealed(folder)), read_json(folder / METRICS)
-    engine = ("Engine", [(certificate.engine, describe_engine(certificate, metrics))])
-    return f"{as_text([guarantee_section(certificate), engine])}\nSaved in {folder}."
+def evaluation_summary(run: Run, metrics: Metrics) -> str:
+    """What `eexit evaluate` prints."""
+    return as_text(
+        [*measured_sections(metrics), *sections_of(run).measured(metrics), scope_section(run.certificate)]
+    )
 
 
 def as_text(table: list[Section]) -> str:

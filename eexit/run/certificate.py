@@ -1,35 +1,104 @@
-"""certificate.json: a claim about one exact predictor."""
+"""The names of a folder's files, and the certificate that is tied to them. It needs no torch."""
 
+import hashlib
+import json
 import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from eexit.methods.base import Claim, Record
-from eexit.run.sealing import FORMAT_VERSION
+from eexit.errors import EexitError
+from eexit.files import fingerprint_file, fingerprint_value, to_json, write_text
+from eexit.records import Bound, Claim, Record
+from eexit.run import KindName
+
+FORMAT_VERSION = 2
+CERTIFICATE = "certificate.json"
+MANIFEST = "manifest.json"
+CHECKPOINTS = "checkpoints"
+CONFIG = "config.yaml"
+DIAGNOSTICS = "diagnostics.json"
+GENERATION = "generation.json"
+GENERATION_WEIGHTS = "generation.safetensors"
+LOGITS = "logits.npz"
+LOGS = "logs"
+METRICS = "metrics.json"
+MODEL = "model.json"
+PUBLISHED = "published.json"
+REPORT = "report.html"
+ROWS = "rows.safetensors"
+RULE = "rule.json"
+STATES = "states.safetensors"
+TOKENIZER = "tokenizer.json"
+UNFINISHED = "unfinished.json"
+WEIGHTS = "weights.safetensors"
+ORIGIN = "origin.json"
+START = "start.npz"
+REFERENCE = "reference.npz"
+
+MODEL_FILES = (WEIGHTS, MODEL, TOKENIZER)
+FINGERPRINTED = (*MODEL_FILES, RULE, ROWS, LOGITS, STATES, GENERATION, GENERATION_WEIGHTS)
+RESERVED = (*FINGERPRINTED, CHECKPOINTS, CONFIG, DIAGNOSTICS, LOGS, METRICS, ORIGIN, PUBLISHED, REPORT)
 
 
-class Bound(Record):
-    """An upper bound on an error rate. It lapses when the policy or the predictor changes."""
-
-    name: str
-    role: str
-    value: float
-    certified: bool
-    reason: str | None = None
-    """Why it is not certified."""
-    loss: str
-    exit: int | None = None
-    """If given, the bound is on the rows that stop after this many blocks."""
-    rows: int
-    delta: float
-    """The chance that this one bound fails."""
-    policy: dict[str, Any]
-    details: dict[str, Any] = Field(default_factory=dict)
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise EexitError(f"{path} is cut off or damaged: {error}") from error
 
 
-class EngineClaim(Claim):
-    """A claim about the logits of one engine, in one precision, on one kind of device."""
+def write_sealed(folder: Path, certificate: dict[str, Any], names: Iterable[str]) -> None:
+    """Write the certificate with a fingerprint of each of these files that exists, and one of itself."""
+    files = {name: fingerprint_file(folder / name) for name in names if (folder / name).exists()}
+    stored = json.loads(to_json(certificate | {"fingerprints": files}))
+    stored["fingerprints"]["certificate"] = fingerprint_value(stored)
+    if not (folder / ".gitattributes").exists():  # Git could take a small binary file for text.
+        write_text(folder / ".gitattributes", "* -text\n")
+    write_text(folder / CERTIFICATE, to_json(stored))
+
+
+def read_sealed(folder: Path) -> dict[str, Any]:
+    path = folder / CERTIFICATE
+    if not path.exists():
+        raise EexitError(f"{folder} is not a run folder: it has no {CERTIFICATE}.")
+    stored = read_json(path)
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise EexitError(f"{path} has format version {version}, and this eexit reads 1 to {FORMAT_VERSION}.")
+    files = dict(stored["fingerprints"]) if isinstance(stored.get("fingerprints"), dict) else {}
+    if files.pop("certificate", None) != fingerprint_value(stored | {"fingerprints": files}):
+        raise EexitError(f"{path} was edited after it was issued. Restore it, or certify again.")
+    return stored
+
+
+def has_other_line_ends(path: Path, fingerprints: Mapping[str, str]) -> bool:
+    """Whether this is the certified JSON file but for its line ends, which git may convert either way."""
+    if path.suffix != ".json":
+        return False
+    text = path.read_bytes().replace(b"\r\n", b"\n")
+    forms = (text, text.replace(b"\n", b"\r\n"))
+    return fingerprints.get(path.name) in [hashlib.sha256(form).hexdigest() for form in forms]
+
+
+def check_files(folder: Path, fingerprints: Mapping[str, str], names: Iterable[str]) -> None:
+    for name in names:
+        found = fingerprint_file(folder / name) if (folder / name).exists() else None
+        if found != fingerprints.get(name) and not (
+            found and has_other_line_ends(folder / name, fingerprints)
+        ):
+            problem = "is not the file that was certified" if found else "is missing"
+            raise EexitError(f"{folder / name} {problem}. Restore it, or fit and certify again.")
+
+
+def check_export(folder: Path, fingerprints: Mapping[str, str]) -> None:
+    check_files(folder, fingerprints, sorted({MANIFEST, *fingerprints} - {"certificate"}))
+
+
+class Arithmetic(Record):
+    """One engine, in one precision, on one kind of device. Each has its own threshold."""
 
     engine: str
     """What computed the calibrated logits; "external" for a logits file."""
@@ -48,6 +117,10 @@ class EngineClaim(Claim):
         return engine_key(self.engine, self.device)
 
 
+class EngineClaim(Arithmetic, Claim):
+    """A claim about the logits that one arithmetic gives."""
+
+
 def engine_key(engine: str, device: str) -> str:
     return f"{engine}@{device}"
 
@@ -55,6 +128,8 @@ def engine_key(engine: str, device: str) -> str:
 SAME_SOURCE = "New rows from the same source as the calibration rows."
 NARROWED = re.compile(r"(A row here is|This is for inputs).*")
 """How a statement of format 1 names its population."""
+KIND_BY_FILE = {MANIFEST: "export", STATES: "language_model", MODEL: "classifier"}
+"""The file that shows the kind of a folder of format 1."""
 
 
 class Scope(Record):
@@ -97,7 +172,10 @@ class Scope(Record):
 
 
 class Certificate(Scope, EngineClaim):
+    """What is claimed of one exact predictor, on one population of rows."""
+
     format_version: int = FORMAT_VERSION
+    kind: KindName = "classifier"
     engines: tuple[EngineClaim, ...] = ()
     """The same method on the same calibration rows, in other arithmetic. The bounds do not extend to them."""
     frozen_backbone: bool = False
@@ -109,9 +187,20 @@ class Certificate(Scope, EngineClaim):
     @model_validator(mode="before")
     @classmethod
     def from_format_1(cls, stored: Any) -> Any:
-        """Format 1 had the population only in the statement, and one cluster column."""
+        """Format 1 had the population only in the statement, one cluster column, and no kind."""
         if not isinstance(stored, dict) or stored.get("format_version") != 1:
             return stored
         narrowed = NARROWED.search(stored["statement"])
-        population = narrowed.group() if narrowed else SAME_SOURCE
-        return {"population": population, "fitted_cluster_column": stored.get("cluster_column")} | stored
+        files = stored.get("fingerprints", {})
+        return {
+            "population": narrowed.group() if narrowed else SAME_SOURCE,
+            "fitted_cluster_column": stored.get("cluster_column"),
+            "kind": next((kind for name, kind in KIND_BY_FILE.items() if name in files), "logits"),
+        } | stored
+
+
+def read_certificate(folder: Path) -> Certificate:
+    """The certificate of a finished run or an export, checked against its own fingerprint."""
+    if (folder / UNFINISHED).exists() and not (folder / CERTIFICATE).exists():
+        raise EexitError(f"{folder} is an unfinished run. Repeat the command that started it.")
+    return Certificate.model_validate(read_sealed(folder))

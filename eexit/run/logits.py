@@ -1,4 +1,4 @@
-"""The logits file: each role's exit outputs as one .npz. docs/logits.md lists its arrays."""
+"""The logits file of docs/logits.md: each role's exit outputs as one .npz, and the checks on a user's."""
 
 import logging
 import zipfile
@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from eexit.conformal.draws import position_keys
-from eexit.conformal.outputs import MAIN, Costs, ExitOutputs, Rows
+from eexit.conformal.outputs import MAIN, Costs, ExitOutputs, Rows, row_hashes, same_rows
 from eexit.conformal.scores import UNSEEN
 from eexit.errors import EexitError
 from eexit.files import atomic
@@ -22,10 +22,10 @@ from eexit.run.certificate import Scope
 
 logger = logging.getLogger("eexit")
 
-ROLES = ("train", "design", "calibration", "test")
+FILE_ROLES = ("train", "design", "calibration", "test")
 ROLE_ARRAYS = ("logits", "labels", "groups", "keys", "unseen", "costs", "full_costs", "marks")
 SHARED_ARRAYS = ("costs", "head_costs", "depths", "n_blocks", "label_names", "scope")
-KNOWN = (*SHARED_ARRAYS, *(f"{role}_{part}" for role in ROLES for part in ROLE_ARRAYS))
+KNOWN = (*SHARED_ARRAYS, *(f"{role}_{part}" for role in FILE_ROLES for part in ROLE_ARRAYS))
 KINDS = {"iu": "integers", "iuf": "numbers", "f": "floats", "b": "booleans", "Uiub": "strings or integers"}
 
 Source = str | Path | Mapping[str, Any]
@@ -58,7 +58,7 @@ def two_columns(array: Array) -> Array | BinaryLogits:
 
 
 @dataclass(frozen=True)
-class Reader:
+class LogitsReader:
     arrays: dict[str, Array]
     origin: str
 
@@ -174,10 +174,10 @@ def check_kind(array: Array | BinaryLogits, kinds: str) -> None:
         raise EexitError(f"{array.name} holds {array.dtype} values, and it must hold {KINDS[kinds]}.")
 
 
-def open_arrays(source: Source) -> Reader:
+def open_arrays(source: Source) -> LogitsReader:
     if isinstance(source, Mapping):
-        return Reader(memory_arrays(source), "The mapping of arrays")
-    return Reader(stored_arrays(Path(source)), str(source))
+        return LogitsReader(memory_arrays(source), "The mapping of arrays")
+    return LogitsReader(stored_arrays(Path(source)), str(source))
 
 
 def read_scope(source: Source) -> Scope | None:
@@ -200,7 +200,7 @@ def read_outputs(source: Source) -> tuple[dict[str, ExitOutputs], tuple[str, ...
             "%s holds arrays that eexit does not read: %s.", reader.origin, ", ".join(ignored[:12])
         )
     names, outputs = reader.label_names(n_labels), {}
-    for role in ROLES:
+    for role in FILE_ROLES:
         if any(f"{role}_{part}" in reader.arrays for part in ROLE_ARRAYS):
             logits, labels = reader.logits(role), reader.labels(role, n_labels)
             rows, costs = reader.rows(role, len(labels)), reader.costs(role, len(labels), n_exits)
@@ -236,3 +236,62 @@ def write_outputs(
         for name, value in (*small_arrays(outputs, label_names), *described):
             values = as_numpy(value) if isinstance(value, Tensor) else np.asarray(value)
             write_array(archive, name, values.shape, [values])
+
+
+SUM_TOLERANCE = 0.02
+"""Wide enough for probabilities that were rounded to bfloat16."""
+LEAST_ROWS = 9
+"""With fewer, logits may lie between 0 and 1 by chance."""
+
+
+def screen(outputs: Mapping[str, ExitOutputs], refuse_repeats: bool = True) -> None:
+    """Refuse NaN, probabilities in place of logits, and calibration rows that are another role's again."""
+    for rows in outputs.values():
+        refuse_probabilities(rows)
+    calibration = outputs["calibration"]
+    for role in ("train", "design") if refuse_repeats else ():
+        if role in outputs and same_rows(outputs[role], calibration):
+            raise EexitError(
+                f"{outputs[role].name} is the same as {calibration.name}, wholly or mostly. Rows that "
+                f"make the choices cannot also calibrate them. Give other {role} rows, or none."
+            )
+
+
+def looks_like_probabilities(logits: Tensor) -> Tensor:
+    """[exits] bool: in every row the values are at least 0 and add up to 1."""
+    return (logits.amin((0, 2)) >= 0) & (
+        (logits.sum(-1, dtype=torch.float32) - 1).abs() <= SUM_TOLERANCE
+    ).all(0)
+
+
+def within_unit_interval(logits: Tensor) -> Tensor:
+    """[exits] bool: every value is from 0 to 1, as after a sigmoid."""
+    return (logits.amin((0, 2)) >= 0) & (logits.amax((0, 2)) <= 1)
+
+
+def refuse_probabilities(outputs: ExitOutputs) -> None:
+    one_column = isinstance(outputs.logits, BinaryLogits)
+    softmax, sigmoid = torch.ones(2, outputs.n_exits, dtype=torch.bool)
+    for chunk in outputs:  # Iterating also checks every row for NaN.
+        if softmax.any() or sigmoid.any():
+            softmax &= looks_like_probabilities(chunk.logits)
+            sigmoid &= within_unit_interval(chunk.logits.diff() if one_column else chunk.logits)
+    if softmax.any():
+        where = "" if softmax.all() else f" at exit {int(softmax.nonzero()[0]) + 1}"
+        raise EexitError(
+            f"{outputs.name} holds probabilities{where}: every row is at least 0 and adds up to 1. "
+            "Pass logits, or the logarithm of the probabilities."
+        )
+    if sigmoid.all() and len(outputs) >= LEAST_ROWS:
+        raise EexitError(
+            f"{outputs.name} seems to hold probabilities: every value is from 0 to 1. Pass the logits from "
+            "before the sigmoid. If these are logits, subtract 1 from all of them."
+        )
+
+
+def logit_keys(outputs: ExitOutputs) -> Tensor | None:
+    """Hashes that stand in for the rows' inputs. None if the logits are so coarse that rows tie by chance."""
+    first = next(iter(outputs)).logits
+    distinct = first.flatten(1).unique(dim=0)
+    fine = len(distinct.unique()) >= max(LEAST_ROWS, min(distinct.numel() / 4, 1000))
+    return outputs.gather(row_hashes) if fine and first[0].numel() > 2 else None

@@ -5,29 +5,22 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Self
 
-import torch
-from torch import Tensor
-
-from eexit.conformal.outputs import Chunk, ExitOutputs
-from eexit.conformal.scores import holds_label
-from eexit.design import (
+from eexit.errors import EexitError
+from eexit.methods import method_type
+from eexit.methods.base import Claim, Rule
+from eexit.methods.method import Method
+from eexit.methods.search import (
     METHOD_OPTIONS,
+    Search,
+    can_search,
     check_design_role,
     check_method,
     design_method,
     given_method,
-    method_type,
 )
-from eexit.design.schedules import fixed_schedule
-from eexit.design.search import Search, can_search
-from eexit.errors import EexitError
-from eexit.methods import METHODS
-from eexit.methods.base import Claim, Rule
-from eexit.methods.label_rules import ExitRule
-from eexit.methods.method import Method
-from eexit.methods.routing import route
+from eexit.methods.search.choices import fixed_schedule
 from eexit.methods.settings import MethodSettings
-from eexit.study.heads import Draw, Heads, Shape, at_exits
+from eexit.study.cells import Draw, SeedOutputs, Shape, at_exits
 from eexit.study.options import merged, subclass_at
 
 
@@ -48,17 +41,16 @@ class Arm:
             init_args = check_init_args(kind, own.pop("init_args", {}))
         else:
             kind, init_args = method_type(str(own.setdefault("method", shared.get("method", label)))), None
-        read = (*getattr(kind, "options", METHOD_OPTIONS), "budget")
+        read = (*(kind.options or METHOD_OPTIONS), "budget")
         common = {name: value for name, value in shared.items() if name in read or name not in METHOD_OPTIONS}
         return cls(label, kind, MethodSettings().updated(**merged(common, own)), init_args)
 
     def reads(self, option: str) -> bool:
-        return option in getattr(self.kind, "options", ())
+        return option in self.kind.options
 
     @property
     def reads_calibration(self) -> bool:
-        """EENN-AVCS is tuned on the design role alone."""
-        return self.kind is not METHODS["avcs"]
+        return self.kind.reads_calibration
 
     def changed(self, **options: Any) -> Self:
         return replace(self, settings=self.settings.updated(**options))
@@ -76,7 +68,7 @@ class Arm:
 
     def designed(
         self,
-        heads: Heads,
+        heads: SeedOutputs,
         n_calibration: int,
         exits: tuple[int, ...] | None = None,
         searches: dict[str, Search] | None = None,
@@ -94,8 +86,11 @@ class Arm:
             searches[key] = searches.get(key) or Search.of(settings, design, n_calibration)
             return searches[key].within_flops(settings.max_flops).winner()
         method = design_method(settings, design, n_exits, n_calibration)
-        with_train = isinstance(method, ExitRule) and n_exits == heads.n_exits
-        return replace(method, train=heads.outputs.get("train")) if with_train else method  # type: ignore[call-arg]
+        return (
+            method.with_roles(heads.outputs.get("train"), heads.outputs.get("design"))
+            if n_exits == heads.n_exits
+            else method
+        )
 
 
 def check_init_args(kind: type[Method], init_args: Any) -> dict[str, Any]:
@@ -109,30 +104,4 @@ def check_init_args(kind: type[Method], init_args: Any) -> dict[str, Any]:
 def calibrated(method: Method, draw: Draw) -> tuple[Rule, Claim]:
     """A randomised rule gets new randomness in every draw."""
     settings = replace(method.settings, draw_seed=method.settings.draw_seed ^ draw.seed)
-    return replace(method, settings=settings).calibrate(draw.calibration)
-
-
-def row_figures(rule: Rule, test: ExitOutputs) -> dict[str, Tensor]:
-    """One value a row. Their means, without the NaNs, are the figures of a run's metrics.json."""
-    names, full = list[str](), test.costs.full.mean()
-
-    def of_chunk(chunk: Chunk) -> Tensor:
-        decisions, costs = route(rule, chunk.logits, chunk.rows), chunk.costs
-        sizes = decisions.sets.sum(-1)
-        figures = {
-            "coverage": holds_label(decisions.sets, chunk.labels),
-            "set_size": sizes,
-            "flops_fraction": costs.spent(rule.schedule, decisions.exit) / full,
-            "depth_fraction": torch.tensor(costs.depths).double()[decisions.exit] / costs.n_blocks,
-            "singleton_rate": sizes == 1,
-            "empty_rate": decisions.empty,
-            "accuracy": decisions.label == chunk.labels,
-        }
-        if seconds := costs.latency:
-            figures["latency_fraction"] = seconds.spent(rule.schedule, decisions.exit) / seconds.full
-        figures |= rule.observe(chunk, decisions)
-        names[:] = figures
-        return torch.stack([values.double() for values in figures.values()], 1)
-
-    columns = test.gather(of_chunk).T
-    return dict(zip(names, columns, strict=True))
+    return replace(method, settings=settings).certify(draw.calibration)

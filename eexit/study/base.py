@@ -8,7 +8,7 @@ from typing import ClassVar
 from pandas import DataFrame
 
 from eexit.report.page import Block
-from eexit.study.heads import Heads, Shape
+from eexit.study.cells import SeedOutputs, Shape
 from eexit.study.options import Options, Share
 
 Tables = Mapping[str, DataFrame]
@@ -33,7 +33,7 @@ class Plot:
     name: str
     caption: str
     svg: bytes
-    """From `eexit.report.plots.as_svg`."""
+    """From `eexit.report.page.as_svg`."""
 
 
 Finding = Result | Plot | Block
@@ -58,7 +58,7 @@ class Study(Options, ABC):
         return [type(self)]
 
     @abstractmethod
-    def measure(self, heads: Heads) -> Tables:
+    def measure(self, heads: SeedOutputs) -> Tables:
         """Tables of plain values for one cell and seed. They are kept, so that a stopped study resumes."""
 
     @abstractmethod

@@ -14,7 +14,11 @@ from eexit.study.cells import Cell
 from eexit.study.options import Count, Options, Share, located, merged, subclass_at, with_bases
 
 KINDS: dict[str, type[Study]] = paper1.STUDIES | paper2.STUDIES
+
+
 SHARED = ("draws", "level", "settings")
+
+
 FOLDER_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 
 

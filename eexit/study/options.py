@@ -11,12 +11,12 @@ from typing import Annotated, Any, TypeVar
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from eexit.config import find_config
 from eexit.errors import EexitError
-from eexit.recipes import find_config
 
 Count = Annotated[int, Field(ge=1, le=10**7)]
 Share = Annotated[float, Field(gt=0, lt=1)]
-Base = TypeVar("Base")
+Subclass = TypeVar("Subclass")
 
 MOST_VALUES = 100_000
 
@@ -97,7 +97,7 @@ def with_bases(config: str | Path | Mapping[str, Any], children: tuple[Path, ...
     return merged(with_bases(beside if beside.is_file() else str(base), children), options)
 
 
-def subclass_at(class_path: str, base: type[Base]) -> type[Base]:
+def subclass_at(class_path: str, base: type[Subclass]) -> type[Subclass]:
     """Import a class that a config names as `package.module.Class`."""
     try:
         found = pkgutil.resolve_name(class_path)

@@ -13,12 +13,11 @@ from pathlib import Path
 import pandas as pd
 import torch
 
+from eexit.config import PACKAGE
 from eexit.files import fingerprint_file, fingerprint_value, write_text
-from eexit.recipes import PACKAGE
-from eexit.run.folder import read_json
+from eexit.run.certificate import read_json
 from eexit.study.base import Study, Tables
-from eexit.study.cells import Source
-from eexit.study.heads import Heads
+from eexit.study.cells import SeedOutputs, Source
 from eexit.study.options import located
 
 logger = logging.getLogger("eexit")
@@ -28,12 +27,12 @@ Paths = dict[tuple[str, int], Path]
 
 
 @dataclass(frozen=True)
-class Task:
+class SeedWork:
     """The parts that one cell and seed still lack."""
 
     cell: str
     seed: int
-    load: Callable[[], Heads]
+    load: Callable[[], SeedOutputs]
     parts: Mapping[str, tuple[Study, Path]]
 
 
@@ -78,12 +77,12 @@ def complete(
     for number, ((cell, seed), parts) in enumerate(missing.items(), 1):
         logger.info("Exit outputs %d/%d: %s, seed %d.", number, len(missing), cell, seed)
         with located(f"cells.{cell}"):
-            tasks.append(Task(cell, seed, sources[cell].prepare(seed), parts))
+            tasks.append(SeedWork(cell, seed, sources[cell].prepare(seed), parts))
     for number, (cell, seed) in enumerate(measured(tasks, min(workers, len(tasks))), 1):
         logger.info("Measured %d/%d: %s, seed %d.", number, len(tasks), cell, seed)
 
 
-def measured(tasks: Sequence[Task], workers: int) -> Iterator[tuple[str, int]]:
+def measured(tasks: Sequence[SeedWork], workers: int) -> Iterator[tuple[str, int]]:
     if workers <= 1:
         yield from map(measure, tasks)
         return
@@ -93,7 +92,7 @@ def measured(tasks: Sequence[Task], workers: int) -> Iterator[tuple[str, int]]:
         yield from pool.map(measure, tasks)
 
 
-def measure(task: Task) -> tuple[str, int]:
+def measure(task: SeedWork) -> tuple[str, int]:
     heads = task.load()
     for name, (study, path) in task.parts.items():
         with located(f"studies.{name}, on the cell {task.cell}"):

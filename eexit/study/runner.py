@@ -1,4 +1,4 @@
-"""Runs a config: check every cell, train what is not cached, measure what is not measured, and report."""
+"""Running a study over its cells, seeds and draws, and logging its tables."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -6,20 +6,53 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from lightning.pytorch.loggers import WandbLogger
 
+from eexit.config import cache_root
 from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
-from eexit.jobs.fit import cache_root
+from eexit.run.certificate import REPORT
 from eexit.study.base import Study
 from eexit.study.cells import Source, logits_files, simulated
 from eexit.study.config import StudyConfig
 from eexit.study.folder import PARTS, Section, claimed, describe_cells, write_results
 from eexit.study.options import located
 from eexit.study.parts import complete, part_paths, read_parts
-from eexit.study.tracking import publish, start
 from eexit.study.trained import trained
+from eexit.training.launchers import explained_faults
+from eexit.training.tracking import start_tracking
 
 logger = logging.getLogger("eexit")
+
+
+def start(config: StudyConfig, folder: Path) -> WandbLogger | None:
+    """Before any training, so that a missing login costs nothing."""
+    if config.wandb is None:
+        return None
+    defaults: dict[str, Any] = {"project": "eexit", "save_dir": folder, "job_type": "study"}
+    logger = WandbLogger(**defaults | config.wandb)
+    try:
+        start_tracking([logger], config.model_dump(mode="json", exclude_unset=True, exclude={"wandb"}))
+    except TypeError as error:
+        raise EexitError(f"wandb takes the arguments of Lightning's WandbLogger: {error}") from error
+    return logger
+
+
+def publish(logger: WandbLogger | None, folder: Path, sections: Sequence[Section]) -> None:
+    """Each summary table as STUDY/TABLE, and the page. The files are written by now."""
+    if logger is None:
+        return
+    import wandb
+
+    with explained_faults():
+        tables = {
+            f"{section.name}/{name}": wandb.Table(dataframe=table)
+            for section in sections
+            for name, table in section.results.items()
+        }
+        page = wandb.Html((folder / REPORT).read_text(encoding="utf-8"), inject=False)
+        logger.experiment.log(tables | {"report": page})
+        logger.experiment.finish()
 
 
 def run_study(

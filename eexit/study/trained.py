@@ -21,23 +21,18 @@ from eexit.data.settings import DataSettings
 from eexit.devices import announce
 from eexit.errors import EexitError
 from eexit.files import atomic, fingerprint_value, plain, to_json, write_text
-from eexit.jobs.fit import held_out_outputs
-from eexit.jobs.head_complexity import head_complexity
-from eexit.jobs.training import Training
-from eexit.methods.settings import MethodSettings
 from eexit.models import MultiExitModel
 from eexit.models.adapters import load_backbone
-from eexit.models.flops import FlopsModel
+from eexit.models.flops import measure_latency
 from eexit.models.storage import feature_fingerprint
-from eexit.run.folder import read_json
+from eexit.pipeline.fit import train_and_score
+from eexit.run.certificate import read_json
 from eexit.run.logits import write_outputs
-from eexit.runtime.latency import measure_latency
-from eexit.runtime.outputs import exit_outputs
-from eexit.study.cells import Cell, Source, read_heads
-from eexit.study.heads import Heads, Shape
+from eexit.study.cells import Cell, SeedOutputs, Shape, Source, read_heads
+from eexit.tasks import Request
+from eexit.tasks.classification.fit import ClassifierFit
 from eexit.training.launchers import requeueing
-from eexit.training.settings import TrainingSettings
-from eexit.training.stages import plan_stages
+from eexit.training.settings import TrainingSettings, plan_stages
 from eexit.training.trainers import Trainers
 
 OUTPUTS_VERSION = 2
@@ -58,7 +53,7 @@ class Trained(Source):
         seconds = self.latency and [self.latency.backbone.tolist(), self.latency.heads.tolist()]
         return fingerprint_value([self.folder.name, seconds])
 
-    def prepare(self, seed: int) -> Callable[[], Heads]:
+    def prepare(self, seed: int) -> Callable[[], SeedOutputs]:
         self.folder.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self.folder / f"{seed}.lock"):
             if not (self.folder / f"{seed}.npz").exists():
@@ -73,19 +68,15 @@ class Trained(Source):
 
     def train(self, seed: int, scratch: Path) -> None:
         """Checkpoints stay in `scratch` until the outputs are written, so a stopped study resumes them."""
-        roles, settings = load_roles(self.data), self.cell.training or TrainingSettings()
-        model, train = attached(self.cell, roles, seed), roles.rows["train"]
-        trainers, flops = trainers_for(self.cell, scratch), FlopsModel(model)
-        job = Training(model, flops, train, roles.rows["design"], settings, MethodSettings(), trainers, seed)
-        stages = plan_stages(model, settings)
-        for stage in stages:
-            features = job.run(stage, scratch if any(each.trains_backbone for each in stages) else self.cache)
-        outputs = held_out_outputs(job, roles, features)
-        sample = train.select(torch.arange(min(len(train), self.cell.train_sample)))
-        outputs["train"] = exit_outputs(model, sample, "train", settings.eval_batch_size, features, flops)
-        complexity = head_complexity(model, train, features, settings.eval_batch_size)
-        write_text(self.folder / f"{seed}.json", to_json(asdict(complexity)))
-        write_outputs(self.folder / f"{seed}.npz", outputs, roles.label_names)
+        roles, training = load_roles(self.data), self.cell.training or TrainingSettings()
+        request = Request(training=training, seed=seed, cache=self.cache, cpu_threshold=False)
+        model, trainers = attached(self.cell, roles, seed), trainers_for(self.cell, scratch)
+        evidence = train_and_score(
+            ClassifierFit(request, trainers, model, roles, train_sample=self.cell.train_sample)
+        )
+        assert evidence is not None
+        write_text(self.folder / f"{seed}.json", to_json(asdict(evidence.complexity)))
+        write_outputs(self.folder / f"{seed}.npz", evidence.outputs, roles.label_names)
         shutil.rmtree(scratch, ignore_errors=True)
 
 

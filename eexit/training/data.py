@@ -1,27 +1,105 @@
-"""The train and design roles as batches. Training is never handed a calibration or a test row."""
+"""Batches for training: their order, their augmentation and the DataModules."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
+from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
+from eexit import distributed
 from eexit.data.rows import LabelledRows
+from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.inputs import open_image
 from eexit.models import MultiExitModel
 from eexit.models.backbone import Backbone, Batch, as_batch
-from eexit.models.precision import evaluating, serving
+from eexit.models.model import length_batches
 from eexit.preprocessing import Arrays
-from eexit.training.augmentation import Augmentation, augment
 from eexit.training.features import FeatureCache
-from eexit.training.sampler import Dealing, Share, StepSampler
-from eexit.training.settings import TrainingSettings
+from eexit.training.settings import Augmentation, TrainingSettings
+
+
+def augment(images: Sequence[Any], kind: Augmentation, seed: int) -> list[Image.Image]:
+    """The draws follow `seed` alone, so they are the same in a worker process and after resuming."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        return [augment_one(open_image(image), kind) for image in images]
+
+
+def augment_one(image: Image.Image, kind: Augmentation) -> Image.Image:
+    from torchvision import transforms
+
+    size = (image.height, image.width)
+    if kind == "resized_crop_flip":
+        image = transforms.RandomResizedCrop(min(size))(image)
+    else:  # CIFAR's usual 4 pixels of 32.
+        image = transforms.RandomCrop(size, padding=min(size) // 8)(image)
+    return image if kind == "crop" else transforms.RandomHorizontalFlip()(image)
+
+
+BATCHES_PER_POOL = 16
+
+Dealing = Literal["each", "split", "whole"]
+"""Each process adds a batch to the step; or they split one batch; or every one is given that whole batch."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """One process's rows of a step, and the weight of each in its loss."""
+
+    rows: list[int]
+    weight: float
+    seed: int
+    """For this share's augmentation."""
+
+
+class StepSampler(Sampler[Share]):
+    """Deals each step's rows to the processes, weighted so that DDP's average is the mean over those rows.
+
+    Lightning's own sampler repeats rows to even out the shards. Here a process with no row of its own
+    runs one at weight zero, since DDP needs a backward pass from each.
+
+    Args:
+        lengths: Rows of similar length are batched together, within shuffled pools of a few steps.
+    """
+
+    def __init__(self, lengths: Tensor, batch_size: int, seed: int, dealing: Dealing = "each") -> None:
+        self.lengths, self.seed, self.epoch = lengths, seed, 0
+        self.dealing = dealing
+        self.step_size = batch_size * (distributed.world_size() if dealing == "each" else 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.lengths) / self.step_size)
+
+    def __iter__(self) -> Iterator[Share]:
+        generator = np.random.default_rng([self.seed, self.epoch])
+        pools = torch.from_numpy(generator.permutation(len(self.lengths))).split(
+            self.step_size * BATCHES_PER_POOL
+        )
+        steps = [
+            pool[batch] for pool in pools for batch in length_batches(self.lengths[pool], self.step_size)
+        ]
+        for step in generator.permutation(len(steps)):
+            rows = steps[step].tolist()
+            seed = int(generator.integers(2**62))
+            if self.dealing == "whole":
+                yield Share(rows, 1 / len(rows), seed)
+                continue
+            mine = distributed.shard(rows)
+            weight = distributed.world_size() / len(rows) if mine else 0.0
+            yield Share(mine or rows[:1], weight, seed + distributed.rank())
+
 
 STANDARDISING_ROWS = 2048
 

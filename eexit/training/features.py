@@ -20,14 +20,14 @@ from tqdm.auto import tqdm
 
 from eexit import distributed
 from eexit.data.rows import LabelledRows
+from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.files import atomic, fingerprint_file
 from eexit.models import MultiExitModel
 from eexit.models.backbone import Batch
-from eexit.models.batching import length_batches
-from eexit.models.precision import evaluating, serving
+from eexit.models.model import length_batches
+from eexit.models.outputs import batches_on_device
 from eexit.models.storage import feature_fingerprint
-from eexit.runtime.prefetch import batches_on_device
 
 logger = logging.getLogger("eexit")
 

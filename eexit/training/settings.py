@@ -1,17 +1,22 @@
-"""The `--training.*` options."""
+"""The `--training.*` options, and the three regimes as lists of stages. A stage is one `Trainer.fit`."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from eexit.errors import EexitError
-from eexit.files import plain
-from eexit.training.augmentation import Augmentation
+import torch
 
+from eexit.config import Settings
+from eexit.devices import evaluating
+from eexit.errors import EexitError
+from eexit.inputs import probe_inputs
+from eexit.models import MultiExitModel
+
+Augmentation = Literal["none", "crop", "crop_flip", "resized_crop_flip"]
 Regime = Literal["frozen", "joint", "two_stage"]
 
 
 @dataclass
-class TrainingSettings:
+class TrainingSettings(Settings):
     """How the weights are fitted. Epochs, devices and precision are the trainer's options.
 
     Args:
@@ -35,6 +40,8 @@ class TrainingSettings:
             for features, calibration and test. Texts are tokenised on all cores whatever it is.
     """
 
+    prefix = "--training."
+
     regime: Regime | None = None
     batch_size: int = 64
     eval_batch_size: int = 32
@@ -52,8 +59,7 @@ class TrainingSettings:
     compile: bool = False
     workers: int = 0
 
-    def __post_init__(self) -> None:
-        vars(self).update(plain(vars(self)))  # A NumPy number in a checkpoint would make it unsafe to load.
+    def check(self) -> None:
         for name in ("batch_size", "eval_batch_size", "head_lr", "backbone_lr", "patience", "head_epochs"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise EexitError(f"--training.{name} must be above 0; got {value}.")
@@ -104,8 +110,8 @@ class LanguageTrainingSettings(TrainingSettings):
     tokens: int | None = None
     epoch_tokens: int | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
+        super().check()
         for name in ("tokens", "epoch_tokens"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise EexitError(f"--training.{name} must be above 0; got {value}.")
@@ -117,3 +123,49 @@ class LanguageTrainingSettings(TrainingSettings):
             raise EexitError(
                 "--training.augment and --training.freeze_batch_norm are not for language models."
             )
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    exit_weights: list[float]
+    """An exit of weight 0 is left as it is."""
+    trains_backbone: bool
+    epochs: int | None = None
+    """By default the trainer's."""
+
+
+def plan_stages(model: MultiExitModel, settings: TrainingSettings) -> list[Stage]:
+    weights = settings.weights(model.depths)
+    regime = settings.regime or ("frozen" if model.settings.pretrained else "joint")
+    if settings.augment != "none" and (regime == "frozen" or model.kind != "image"):
+        raise EexitError("--training.augment needs images, and --training.regime joint or two_stage.")
+    return stages_of(regime, weights, settings.head_epochs)
+
+
+def stages_of(regime: Regime, weights: list[float], head_epochs: int) -> list[Stage]:
+    if regime == "frozen":
+        return [Stage("heads", weights, trains_backbone=False)]
+    if regime == "joint" or len(weights) == 1:
+        return [Stage("joint", weights, trains_backbone=True)]
+    return [
+        Stage("backbone", [0.0] * (len(weights) - 1) + [1.0], trains_backbone=True),
+        Stage("heads", [*weights[:-1], 0.0], trains_backbone=False, epochs=head_epochs),
+    ]
+
+
+def freeze_for(stage: Stage, model: MultiExitModel) -> None:
+    """Leave trainable exactly what the stage's loss reaches; DDP stops at a parameter with no gradient."""
+    for head, weight in zip(model.heads, stage.exit_weights, strict=True):
+        head.requires_grad_(weight > 0)
+    for pool, weight in zip(model.attention, stage.exit_weights, strict=False):
+        pool.requires_grad_(weight > 0)
+    if not stage.trains_backbone:
+        model.backbone.requires_grad_(False)
+        return
+    parameters = [parameter for parameter in model.backbone.parameters() if parameter.requires_grad]
+    with evaluating(model), torch.enable_grad():
+        logits = model(model.on_device(probe_inputs(model.kind)[:1]))
+        gradients = torch.autograd.grad(logits.sum(), parameters, allow_unused=True) if parameters else ()
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.requires_grad_(gradient is not None)

@@ -1,57 +1,132 @@
-"""The three regimes, as lists of stages. A stage is one `Trainer.fit`."""
+"""Running the stages of training, each with its own Trainer."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-import torch
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
 
+from eexit.callbacks import PathwiseCalibration
+from eexit.data.rows import LabelledRows
 from eexit.errors import EexitError
+from eexit.methods.settings import MethodSettings
 from eexit.models import MultiExitModel
-from eexit.models.model import probe_inputs
-from eexit.models.precision import evaluating
-from eexit.training.settings import Regime, TrainingSettings
+from eexit.models.flops import FlopsModel
+from eexit.run.certificate import CHECKPOINTS
+from eexit.training.checkpoints import StageCheckpoints, share_weights
+from eexit.training.classifier import ExitClassifier
+from eexit.training.data import FeatureData, RawData, ResumableData
+from eexit.training.features import FeatureCache
+from eexit.training.settings import Stage, TrainingSettings, freeze_for
+from eexit.training.trainers import Trainers
+
+logger = logging.getLogger("eexit")
+
+
+@contextmanager
+def compiled(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    """Blocks of one class share their code. They are eager again afterwards, as calibration needs them."""
+    if not blocks:
+        raise EexitError("--training.compile needs the backbone's blocks as modules, in a tuple `stages`.")
+    for block in blocks:
+        block.compile()
+    try:
+        yield
+    except BackendCompilerFailed as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise EexitError(f"--training.compile failed here, so leave it out. {cause}") from error
+    finally:
+        for block in blocks:
+            block._compiled_call_impl = None  # Module.compile has no inverse.
+
+
+FINE_TUNING_LR = 3e-5
+FROZEN_DISTILLATION = 2.0
 
 
 @dataclass(frozen=True)
-class Stage:
-    name: str
-    exit_weights: list[float]
-    """An exit of weight 0 is left as it is."""
-    trains_backbone: bool
-    epochs: int | None = None
-    """By default the trainer's."""
+class Training:
+    """Trains a classifier's stages. It is handed the train and design roles only."""
+
+    model: MultiExitModel
+    flops: FlopsModel
+    train: LabelledRows
+    design: LabelledRows
+    settings: TrainingSettings
+    method: MethodSettings
+    trainers: Trainers
+    seed: int
+
+    def run(self, stage: Stage, cache_root: Path) -> FeatureCache | None:
+        """Train or resume one stage, and leave its best epoch's weights in the model."""
+        model, settings = self.model, self.settings
+        if settings.distillation is None and not stage.trains_backbone:
+            settings = replace(settings, distillation=FROZEN_DISTILLATION)
+        freeze_for(stage, model)
+        if not stage.trains_backbone:
+            model.heads.start_at_label_shares(self.train.labels.bincount(minlength=model.n_labels).float())
+        roles = (model, self.train, self.design, settings, self.seed)
+        cached = not (stage.trains_backbone or model.attention)
+        data = FeatureData(cache_root, *roles) if cached else RawData(*roles)
+        if not (cached or stage.trains_backbone):
+            data.dealing = "split"
+            data.standardise()
+        backbone_lr = settings.backbone_lr or (
+            FINE_TUNING_LR if model.settings.pretrained else settings.head_lr
+        )
+        network = model.heads if cached else model
+        module = ExitClassifier(network, stage.exit_weights, settings, backbone_lr, self.seed)
+        if not stage.trains_backbone:
+            model.backbone.eval()
+        blocks = getattr(model.backbone, "stages", ()) if settings.compile and stage.trains_backbone else None
+        run_stage(self.trainers, stage, module, data, self.epoch_metrics(stage, data), blocks)
+        share_weights(model)
+        return data.cache if isinstance(data, FeatureData) else None
+
+    def epoch_metrics(self, stage: Stage, data: RawData) -> PathwiseCalibration:
+        lengths, rows = self.model.lengths(self.design.inputs).sort(stable=True)
+        return PathwiseCalibration(
+            rows.tolist(),
+            self.method,
+            self.flops.costs(lengths),
+            256 if isinstance(data, FeatureData) else self.settings.eval_batch_size,
+            data.design_batch,
+            stage.exit_weights,
+            dimension=self.model.backbone.token_width or self.model.heads.widths[-1],
+            train=range(len(self.train)),
+            train_collate_fn=data.plain_train_batch,
+            n_train=len(self.train),
+        )
 
 
-def plan_stages(model: MultiExitModel, settings: TrainingSettings) -> list[Stage]:
-    weights = settings.weights(model.depths)
-    regime = settings.regime or ("frozen" if model.settings.pretrained else "joint")
-    if settings.augment != "none" and (regime == "frozen" or model.kind != "image"):
-        raise EexitError("--training.augment needs images, and --training.regime joint or two_stage.")
-    return stages_of(regime, weights, settings.head_epochs)
-
-
-def stages_of(regime: Regime, weights: list[float], head_epochs: int) -> list[Stage]:
-    if regime == "frozen":
-        return [Stage("heads", weights, trains_backbone=False)]
-    if regime == "joint" or len(weights) == 1:
-        return [Stage("joint", weights, trains_backbone=True)]
-    return [
-        Stage("backbone", [0.0] * (len(weights) - 1) + [1.0], trains_backbone=True),
-        Stage("heads", [*weights[:-1], 0.0], trains_backbone=False, epochs=head_epochs),
-    ]
-
-
-def freeze_for(stage: Stage, model: MultiExitModel) -> None:
-    """Leave trainable exactly what the stage's loss reaches; DDP stops at a parameter with no gradient."""
-    for head, weight in zip(model.heads, stage.exit_weights, strict=True):
-        head.requires_grad_(weight > 0)
-    for pool, weight in zip(model.attention, stage.exit_weights, strict=False):
-        pool.requires_grad_(weight > 0)
-    if not stage.trains_backbone:
-        model.backbone.requires_grad_(False)
-        return
-    parameters = [parameter for parameter in model.backbone.parameters() if parameter.requires_grad]
-    with evaluating(model), torch.enable_grad():
-        logits = model(model.on_device(probe_inputs(model.kind)[:1]))
-        gradients = torch.autograd.grad(logits.sum(), parameters, allow_unused=True) if parameters else ()
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.requires_grad_(gradient is not None)
+def run_stage(
+    trainers: Trainers,
+    stage: Stage,
+    module: ExitClassifier,
+    data: ResumableData,
+    epoch_metrics: PathwiseCalibration,
+    to_compile: Sequence[nn.Module] | None,
+) -> None:
+    checkpoints = StageCheckpoints(trainers.folder / CHECKPOINTS / stage.name)
+    callbacks = [epoch_metrics, *checkpoints.callbacks(module.settings.patience)]
+    trainer = trainers.make(callbacks, stage.epochs, checkpoints.folder)
+    resume = checkpoints.resume_path()
+    if resume:
+        logger.info("Resuming from %s.", resume)
+    if stage.trains_backbone:
+        each = module.settings.batch_size
+        processes = trainers.layout.processes
+        batches = trainer.accumulate_grad_batches
+        logger.info(
+            "The global batch is %d rows: batch_size %d x %d processes x %d accumulated.",
+            each * processes * batches,
+            each,
+            processes,
+            batches,
+        )
+    with nullcontext() if to_compile is None else compiled(to_compile):
+        trainers.fit(trainer, module, data, resume)
+    checkpoints.load_best(module)

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers import Logger, WandbLogger
 
 from eexit.errors import EexitError
 from eexit.files import write_text
-from eexit.run.folder import (
+from eexit.run.certificate import (
     CERTIFICATE,
     CONFIG,
     DIAGNOSTICS,
@@ -20,10 +20,10 @@ from eexit.run.folder import (
     METRICS,
     PUBLISHED,
     REPORT,
-    Run,
     read_json,
 )
-from eexit.training.faults import abandon_wandb, raised_in_wandb
+from eexit.run.folder import Run
+from eexit.training.launchers import abandon_wandb, raised_in_wandb
 
 
 def wandb_loggers(loggers: Iterable[Logger]) -> list[WandbLogger]:

@@ -27,7 +27,9 @@ from eexit import distributed
 from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.files import plain
-from eexit.run import folder as run_folder
+from eexit.run.certificate import CERTIFICATE, CHECKPOINTS, LOGS, RESERVED, UNFINISHED
+from eexit.run.folder import Run, open_run
+from eexit.run.writing import begin, sole_writer
 from eexit.training import launchers
 from eexit.training.checkpoints import AtomicCheckpointIO, share_weights
 from eexit.training.launchers import Layout
@@ -64,7 +66,7 @@ class Trainers:
     def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
         self.folder = folder
         self.options = TRAINER_DEFAULTS | dict(options)
-        local = [] if self.options.get("logger") is False else [CSVLogger(folder, name=run_folder.LOGS)]
+        local = [] if self.options.get("logger") is False else [CSVLogger(folder, name=LOGS)]
         self.loggers: list[Logger] = [*local, *as_list(self.options.get("logger"))]
         self.children: list[Any] = []
         started = processes_at_hand(self.options)
@@ -169,12 +171,12 @@ class Trainers:
         options = {name: value for name, value in identity.items() if name.startswith("--")}
         distributed.check_same(lambda: plain(options), "options")
         share_weights(model)
-        with run_folder.sole_writer(self.folder) if self.is_main else nullcontext():
+        with sole_writer(self.folder) if self.is_main else nullcontext():
             if self.is_main:
-                run_folder.begin(self.folder, identity)
+                begin(self.folder, identity)
                 keep_wandb_id(self.loggers, self.folder)
             distributed.gather(None)
-            marks = [path.name for path in self.folder.glob(run_folder.UNFINISHED)]
+            marks = [path.name for path in self.folder.glob(UNFINISHED)]
             distributed.copy_files(self.folder, marks)  # To machines with a folder of their own.
             yield
 
@@ -195,19 +197,17 @@ class Trainers:
             signal.signal(signal.SIGINT, handler)
             raise error.__context__ from None
 
-    def shared_run(self, run: run_folder.Run | None) -> run_folder.Run:
+    def shared_run(self, run: Run | None) -> Run:
         """The first process's finished run, in every process. A machine that cannot see it gets a copy."""
         distributed.gather(None)
-        names = [
-            name for name in (*run_folder.RESERVED, run_folder.CERTIFICATE) if (self.folder / name).is_file()
-        ]
-        distributed.copy_files(self.folder, names if run_folder.CERTIFICATE in names else [])
+        names = [name for name in (*RESERVED, CERTIFICATE) if (self.folder / name).is_file()]
+        distributed.copy_files(self.folder, names if CERTIFICATE in names else [])
         distributed.gather(None)
         if run:
             return run
-        shutil.rmtree(self.folder / run_folder.CHECKPOINTS / "features", ignore_errors=True)
-        (self.folder / run_folder.UNFINISHED).unlink(missing_ok=True)
-        return run_folder.open_run(self.folder)
+        shutil.rmtree(self.folder / CHECKPOINTS / "features", ignore_errors=True)
+        (self.folder / UNFINISHED).unlink(missing_ok=True)
+        return open_run(self.folder)
 
 
 def asks_for_ddp(options: Mapping[str, Any]) -> bool:

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import eexit
-from eexit.bench import tables, timing
-from eexit.bench.memory import peak_bytes
-from eexit.bench.replay import replaying_rule, spread
+from eexit.bench import classifier as tables
+from eexit.bench import timing
+from eexit.bench.timing import peak_bytes
+from eexit.bench.workloads import replaying_rule, spread
 from eexit.cli import main
 from eexit.conformal.outputs import Rows
 from eexit.methods.routing import route

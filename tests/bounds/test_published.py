@@ -6,8 +6,7 @@ import torch
 from torch.distributions import Normal, kl_divergence
 
 from eexit.bounds import published
-from eexit.bounds.published import deterministic_gap, explicit_gap
-from eexit.bounds.rademacher import linear_rademacher
+from eexit.bounds.published import deterministic_gap, explicit_gap, linear_rademacher
 from eexit.bounds.results import Complexity, Observed, as_published
 
 

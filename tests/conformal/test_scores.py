@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import kstest
 
-from eexit.conformal import efficiency
 from eexit.conformal.draws import position_keys, uniform
 from eexit.conformal.ranks import order_statistic
 from eexit.conformal.scores import UNSEEN, adaptive_score, at_label, negative_log_probability
+from eexit.methods import diagnostics as efficiency
 
 
 def test_aps_and_raps_by_hand_with_a_tie_going_to_the_lower_label():

@@ -9,9 +9,10 @@ import pytest
 
 from eexit import DataSettings, EexitError
 from eexit.cli.fit import FitCLI
-from eexit.data.documents import load_documents
-from eexit.data.roles import load_held_out, load_roles
-from eexit.jobs.own_rows import OwnRows
+from eexit.data.roles import load_roles
+from eexit.tasks.classification.rows import StoredRoles
+from eexit.tasks.language.documents import load_documents
+from tests.data.reading import load_held_out
 
 ROWS = [{"text": f"text {row}", "label": ("cat", "dog", "owl")[row % 3]} for row in range(60)]
 
@@ -132,11 +133,13 @@ def test_joined_labels_are_classes_on_request_and_for_the_run_that_has_them(tabl
 
 def test_a_run_from_before_the_option_reads_its_joined_labels_again(table):
     data = {"path": table("a.csv", labels=["a", "b", "a;b"])}
-    run = SimpleNamespace(folder=Path("run"), config={"model": {}, "data": data})
-    assert OwnRows(run, {}).settings.literal_labels
+    run = SimpleNamespace(
+        folder=Path("run"), config={}, origin=SimpleNamespace(command="fit", options={"data": data})
+    )
+    assert StoredRoles(run, {}).settings.literal_labels
     data["literal_labels"] = False
     with pytest.raises(EexitError, match="not one label"):
-        OwnRows(run, {})
+        StoredRoles(run, {})
 
 
 def test_tasks_skipped_in_label_studio_are_left_out():
@@ -181,5 +184,5 @@ def test_the_option_has_two_spellings_and_two_values():
     for flags in (["--on_error", "skip"], ["--on_error=skip"], ["--data.on_error", "skip"]):
         assert FitCLI(["--out", "run", *flags]).config_init.data.on_error == "skip"
     for option in ("on_error", "repeats"):
-        with pytest.raises(EexitError, match=f"--data.{option} must be one of"):
+        with pytest.raises(EexitError, match=f"--data.{option} must be .* or "):
             DataSettings(**{option: "ignore"})

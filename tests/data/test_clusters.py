@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from eexit import DataSettings, EexitError
-from eexit.data.roles import load_held_out, load_roles
+from eexit.data.roles import load_roles
+from tests.data.reading import load_held_out
 from tests.tiny import write_csv
 
 HEADER = ("text", "label", "Patient")

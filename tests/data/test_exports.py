@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 from eexit import DataSettings, EexitError
-from eexit.data.documents import load_documents
 from eexit.data.roles import load_roles
+from eexit.tasks.language.documents import load_documents
 
 ROWS = [{"text": f"text {row}", "label": ("cat", "dog", "owl")[row % 3]} for row in range(30)]
 FRAME = pd.DataFrame(ROWS)

@@ -5,7 +5,7 @@ import pytest
 
 from eexit.data.cells import read_inputs_at, read_labels_at
 from eexit.data.columns import ColumnChoice
-from eexit.data.formats import read_tables
+from eexit.data.readers import read_tables
 from eexit.data.tables import Limits, Reading
 from eexit.errors import EexitError
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from eexit.data.formats import read_tables
+from eexit.data.readers import read_tables
 from eexit.data.rows import Columns
 from eexit.data.tables import Limits, Reading
 from eexit.data.unlabelled import scan_inputs

@@ -13,10 +13,10 @@ import pytest
 from PIL import Image, ImageOps
 
 from eexit import DataSettings, EexitError
-from eexit.data import arrow
-from eexit.data.roles import load_held_out, load_roles
-from eexit.data.unlabelled import read_inputs
+from eexit.data.readers import arrow
+from eexit.data.roles import load_roles
 from eexit.inputs import EncodedImage, check_image, input_key, open_image
+from tests.data.reading import load_held_out, read_inputs
 
 LABELS = ("dim", "lit")
 RAMP = np.linspace(0, 1, 12).reshape(3, 4)

@@ -4,11 +4,12 @@ import pytest
 
 from eexit.conformal.scores import UNSEEN
 from eexit.data.repeats import count_overlap
-from eexit.data.roles import describe_roles, load_held_out, load_roles
+from eexit.data.roles import describe_roles, load_roles
 from eexit.data.rows import ROLES, Columns
 from eexit.data.settings import DataSettings
 from eexit.errors import EexitError
 from eexit.inputs import input_key
+from tests.data.reading import load_held_out
 
 
 def load(path=None, **options):

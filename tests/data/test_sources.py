@@ -8,11 +8,12 @@ import pytest
 from jsonargparse import ArgumentParser
 from PIL import Image
 
-from eexit.data.roles import load_held_out, load_roles
+from eexit.data.roles import load_roles
 from eexit.data.rows import Columns
 from eexit.data.settings import DataSettings
 from eexit.errors import EexitError
 from eexit.inputs import open_image
+from tests.data.reading import load_held_out
 
 
 def load(path=None, **options):

@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from eexit.data.rows import Columns
-from eexit.data.unlabelled import InputRow, read_inputs
+from eexit.data.unlabelled import InputRow
 from eexit.errors import EexitError
+from tests.data.reading import read_inputs
 
 TEXT = Columns("text", ("body",), "label", "site")
 PAIR = Columns("text_pair", ("premise", "hypothesis"), "label")

@@ -6,10 +6,9 @@ import torch
 from scipy.optimize import minimize_scalar
 from sklearn.metrics import log_loss
 
-from eexit.design import check_method
-from eexit.design.maps import affine_map, cdf_map, fit_temperatures
-from eexit.design.schedules import fixed_schedule
 from eexit.errors import EexitError
+from eexit.methods.search import check_method
+from eexit.methods.search.choices import affine_map, cdf_map, fit_temperatures, fixed_schedule
 from eexit.methods.settings import MethodSettings, ScheduleSettings
 from eexit.metrics.routed import measure
 from tests.guarantees.synthetic import EVERY_METHOD, calibrate, simulate

@@ -6,18 +6,13 @@ import torch
 
 from eexit.conformal.outputs import Costs
 from eexit.conformal.scores import UNSEEN
-from eexit.design import check_method, design_method
-from eexit.design.candidates import Candidate, Space
-from eexit.design.estimates import Estimate
-from eexit.design.frontier import every_candidate, size_and_cost
-from eexit.design.gate_fitting import best_levels
-from eexit.design.gates import between_values
-from eexit.design.sampling import MOST_ROWS, sample
-from eexit.design.search import frozen
-from eexit.design.tables import ScoreTable
-from eexit.design.targets import Target
 from eexit.errors import EexitError
 from eexit.methods.scoring import Scoring
+from eexit.methods.search import check_method, design_method, freeze
+from eexit.methods.search.candidates import Candidate, SearchSpace
+from eexit.methods.search.estimates import MOST_ROWS, Estimate, ScoreTable, sample
+from eexit.methods.search.frontier import Target, every_candidate, size_and_cost
+from eexit.methods.search.gates import best_levels, between_values
 from eexit.methods.settings import MethodSettings
 from eexit.metrics.routed import measure
 from tests.guarantees.synthetic import calibrate, decide, outputs_of, simulate
@@ -51,10 +46,11 @@ def test_estimates_match_what_each_kind_of_candidate_then_does(on_empty):
     costs = replace(Costs.cumulative([1, 2, 3, 4]), heads=torch.full((4,), 0.2, dtype=torch.float64))
     design, fresh = (replace(simulate(1200, seed, labels=8), costs=costs) for seed in (0, 1))
     settings = MethodSettings(method="auto", on_empty=on_empty)
-    candidates = every_candidate(Space(settings, design, len(fresh)))[::17]
+    space = SearchSpace(settings, design, len(fresh))
+    candidates = every_candidate(space)[::17]
     assert len({each.complexity[0] for each in candidates}) == 6
     for each in candidates:
-        size, cost = size_and_cost(frozen(each, settings).calibrate(fresh)[0], fresh, costs)
+        size, cost = size_and_cost(freeze(each, space).calibrate(fresh)[0], fresh, costs)
         assert size == pytest.approx(each.estimate.size, abs=6 * each.estimate.size_error + 0.01)
         assert cost == pytest.approx(each.estimate.cost, abs=6 * each.estimate.cost_error + 0.01)
 

@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.strategies import DDPStrategy
 
 import eexit
-import eexit.jobs.fit
+import eexit.pipeline.fit
 
 
 class Record(Callback):
@@ -78,7 +78,7 @@ def go_on(job, run):
 
 
 def fail(job):
-    with mock.patch.object(eexit.jobs.fit, "certify_outputs", side_effect=OSError("the disk is full")):
+    with mock.patch.object(eexit.pipeline.fit, "write_run", side_effect=OSError("the disk is full")):
         try:
             fit(job)
         except (eexit.EexitError, OSError) as error:

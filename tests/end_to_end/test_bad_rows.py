@@ -104,7 +104,7 @@ def test_generate_numbers_its_rows_and_keeps_their_seeds(command):
 
 
 def test_generate_pipes_utf_8_whatever_the_locale(monkeypatch):
-    monkeypatch.setattr("eexit.runtime.generation.generator.Generator.stream", lambda *_, **__: iter("né猫"))
+    monkeypatch.setattr("eexit.generation.generator.Generator.stream", lambda *_, **__: iter("né猫"))
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     assert main(["generate", str(LANGUAGE), "red"]) == 0
     assert sys.stdout.buffer.getvalue().decode().strip() == "né猫"
@@ -137,7 +137,7 @@ def test_on_error_takes_each_bad_row_in_its_turn(folder):
 def test_a_row_without_a_group_is_refused_wherever_it_stands(fit_text):
     rows = "".join(f"cat {row},{row % 2},a\n" for row in range(120))
     Path("a.csv").write_text("text,label,site\n" + rows)
-    data = {"path": "a.csv", "group_column": "site"} | dict.fromkeys(
+    data = {"path": "a.csv", "group_column": "site", "repeats": "traffic"} | dict.fromkeys(
         ("train", "design", "calibration", "test")
     )
     fit_text(
@@ -196,6 +196,6 @@ def test_ctrl_c_says_how_to_resume(command, monkeypatch):
     def interrupted(args):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fit, "main", interrupted)
+    monkeypatch.setattr(fit, "fit_command", interrupted)
     code, _, err = command("fit")
     assert code == 130 and "Repeat the command to resume" in err

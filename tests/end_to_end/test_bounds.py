@@ -14,14 +14,13 @@ from eexit.cli import main
 from eexit.conformal.outputs import Rows
 from eexit.data.roles import load_roles
 from eexit.inputs import input_key
-from eexit.jobs.bound_inputs import split_train
 from eexit.methods.routing import route
 from eexit.methods.stochastic import WeightNoise
-from eexit.models.heads import Heads, make_head
-from eexit.models.output_layers import cascade_share, fix_input_length, output_layers
-from eexit.report.summary import closing_table
+from eexit.models.heads import Heads, cascade_share, fix_input_length, make_head, output_layers
+from eexit.pac_bayes.job import split_train
+from eexit.pac_bayes.posterior import Posterior
+from eexit.report.summary import summary
 from eexit.run.folder import open_run
-from eexit.training.posterior import Posterior
 from tests import tiny
 from tests.guarantees.synthetic import arrays
 
@@ -78,7 +77,7 @@ def test_heads_that_memorise_random_labels_get_no_certified_bound_below_chance(
     )
     published = named(run, "equation_2", "train")
     assert published.value < 0.35 and not published.certified and "memorises" in published.reason
-    assert "not certified" in closing_table(run)
+    assert "not certified" in summary(run)
     assert run.published["observed_gap"] > 0.35
     stochastic = bound(run, tmp_path / "bound", {"trainer": QUICK["trainer"] | {"max_epochs": 2}})
     certified = [b for each in (run, stochastic) for b in each.certificate.bounds if b.certified]

@@ -15,7 +15,6 @@ from eexit.inputs import input_key
 from eexit.metrics.routed import measure
 from eexit.run.folder import open_run
 from eexit.run.logits import read_outputs
-from eexit.runtime.loading import read_columns
 from tests import tiny
 from tests.guarantees.synthetic import EVERY_METHOD, arrays, decide
 
@@ -139,7 +138,7 @@ def test_the_live_predictor_gives_the_offline_answers(text_run, tmp_path, option
     if options.get("method") == "mondrian_group":  # The run's design rows have no groups to fit a policy on.
         options = options | {"policy": {}}
     run = eexit.recalibrate(text_run.folder, data, tmp_path / "run", **options)
-    assert read_columns(run).group == "site"
+    assert run.columns.group == "site"
     stored = read_outputs(run.folder / "logits.npz")[0]["calibration"]
     offline = decide(run.rule, next(iter(stored)))
     by_key = {input_key(text): text for text, *_ in rows}

@@ -15,7 +15,7 @@ import yaml
 import eexit
 from eexit.cli import main
 from eexit.cli.fit import FitCLI
-from eexit.recipes import RECIPES, shipped
+from eexit.config import RECIPES, shipped
 from eexit.training.classifier import ExitClassifier
 from tests import tiny
 

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch import Callback
 
 import eexit
-from eexit.run.folder import sole_writer
+from eexit.run.writing import sole_writer
 
 
 @contextmanager

@@ -70,7 +70,18 @@ def follow(checkpoint, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "page", ["predicting", "speed", "data", "bounds", "exit-rules", "auto", "language-models", "generation"]
+    "page",
+    [
+        "python",
+        "predicting",
+        "speed",
+        "data",
+        "bounds",
+        "exit-rules",
+        "auto",
+        "language-models",
+        "generation",
+    ],
 )
 def test_a_pages_commands_and_examples_run(follow, page):
     assert follow(f"docs/{page}.md", examples=True)

@@ -259,7 +259,7 @@ def test_one_column_of_log_odds_is_two_labels_and_sigmoids_are_refused(tmp_path)
 
 
 def test_further_engines_use_the_stored_method_and_an_old_run_must_match(text_run, tmp_path, monkeypatch):
-    monkeypatch.setattr("eexit.jobs.add_engines.designed_method", lambda *_: other)
+    monkeypatch.setattr("eexit.tasks.design_method", lambda *_: other)
     other = open_run(text_run.folder).method
     other = type(other)(other.settings, other.schedule[-1:])
     added = eexit.add_engines(text_run.folder, ["eager-bf16"], tmp_path / "new")

@@ -3,12 +3,12 @@ import functools
 import pytest
 import torch
 
-from eexit.jobs.generation import prepare_generation
+from eexit.generation.generator import Generator
+from eexit.generation.plan import read_plan, read_weights, write_plan
+from eexit.generation.prepare import prepare_generation
+from eexit.generation.settings import GenerationSettings
 from eexit.models.decoders import ExitDecoder
-from eexit.models.decoders.stock import from_stock
-from eexit.runtime.generation.generator import Generator
-from eexit.runtime.generation.plan import read_plan
-from eexit.runtime.generation.settings import GenerationSettings
+from eexit.models.decoders.families import from_stock
 from tests import tiny_decoders as tiny
 
 SMALL = {"new_tokens": 12, "prompt_tokens": 10, "train_prompts": 16, "design_prompts": 16, "test_prompts": 8}
@@ -55,8 +55,15 @@ def prepare(documents, tmp_path_factory):
         drawn = {role: documents(seed, 40, model.decoder.vocabulary) for seed, role in enumerate(roles)}
         given = {role: found for role, found in (drawn | (tokens or {})).items() if found is not None}
         folder = folder or tmp_path_factory.mktemp("generation")
-        prepare_generation(folder, model, given, GenerationSettings(**SMALL | settings), 0)
-        return Generator(model, *read_plan(folder, model.device))
+        earlier = folder if any(folder.iterdir()) else None
+        prepared = prepare_generation(
+            model, given, GenerationSettings(**SMALL | settings), 0, earlier=earlier
+        )
+        if prepared:
+            write_plan(folder, *prepared)
+        else:
+            (folder / "generation.json").unlink(missing_ok=True)
+        return Generator(model, read_plan(folder), read_weights(folder, model.device))
 
     return run
 

@@ -11,15 +11,11 @@ import torch.nn.functional as F
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from eexit.generation import loop
+from eexit.generation.loop import ORDERS, Copier, Decoding, Sampling
+from eexit.generation.modes import AdaptiveDecoding, DraftRule, ExactDecoding, TokenExitTest
+from eexit.generation.signals import SIGNALS, MarginSignal
 from eexit.models.flops import count
-from eexit.runtime.generation import loop
-from eexit.runtime.generation.adaptive import AdaptiveDecoding, ExitRule
-from eexit.runtime.generation.copying import ORDERS, Copier
-from eexit.runtime.generation.drafts import SIGNALS
-from eexit.runtime.generation.exact import DraftRule, ExactDecoding
-from eexit.runtime.generation.loop import Decoding
-from eexit.runtime.generation.sampling import Sampling
-from eexit.runtime.generation.signals import Margin
 from tests import tiny_decoders as tiny
 
 PROMPTS = [[5], [9, 3, 9, 3, 9], list(range(20, 43)), [7, 7], [30, 2, 11, 30, 2, 11, 30, 2]]
@@ -124,7 +120,7 @@ def test_adaptive_exits_tokens_and_filled_caches_equal_a_slow_reference(family, 
     (stock, model), ours = pair(family), generator(family)
     clean, _ = skipping_pass(stock, PROMPTS[2], [tiny.BLOCKS] * len(PROMPTS[2]))
     threshold = float(slow_confidence(name, model, ours.weights, clean, 2).quantile(0.8)) + 1e-3
-    rule = ExitRule(SIGNALS[name](ours.model, ours.weights), (1, 2, 3), threshold, NEW)
+    rule = TokenExitTest(SIGNALS[name](ours.model, ours.weights), (1, 2, 3), threshold, NEW)
     decoding = AdaptiveDecoding(rule, PROMPTS, NEW).finish()
     for index in range(tiny.BLOCKS):
         decoding.advance(lambda rows, index=index: decoding.fill(index), [])
@@ -152,7 +148,7 @@ def test_adaptive_exits_tokens_and_filled_caches_equal_a_slow_reference(family, 
 def test_a_batch_equals_its_prompts_run_singly(family, sampling, generator):
     draft = generator(family).draft
     for kind, rule in (
-        (AdaptiveDecoding, ExitRule(draft, (1, 3, 4), 0.3, NEW)),
+        (AdaptiveDecoding, TokenExitTest(draft, (1, 3, 4), 0.3, NEW)),
         (ExactDecoding, DraftRule(draft, 2, 3, 0.1)),
     ):
         batch = kind(rule, PROMPTS, NEW, sampling, 7).finish().rows
@@ -167,7 +163,7 @@ def test_a_batch_equals_its_prompts_run_singly(family, sampling, generator):
 @pytest.mark.parametrize("threshold", [-2.0, 2.0])
 def test_flops_equal_torchs_count(name, threshold, pair, generator):
     model = pair("llama")[1]
-    rule = ExitRule(SIGNALS[name](model, generator("llama").weights), (2, 3), threshold, None)
+    rule = TokenExitTest(SIGNALS[name](model, generator("llama").weights), (2, 3), threshold, None)
     decoding = AdaptiveDecoding(rule, [[4, 5]], 3)
     decoding.read_prompts(decoding.rows)
     counted = count(lambda: (decoding.step(decoding.rows), [decoding.fill(index) for index in range(4)]))
@@ -180,16 +176,16 @@ def test_flops_equal_torchs_count(name, threshold, pair, generator):
 def test_every_mode_stops_at_the_end_token_and_at_the_context(pair):
     stock, model = pair("gpt2")
     end = tokens_of(Decoding(model, [PROMPTS[2]], NEW))[0][6]
-    ending, signal = pair("gpt2", eos_token_id=end)[1], Margin(model, {})
+    ending, signal = pair("gpt2", eos_token_id=end)[1], MarginSignal(model, {})
     expected = stock.generate(torch.tensor([PROMPTS[2]]), max_new_tokens=NEW, eos_token_id=end)[0].tolist()
-    (row,) = ExactDecoding(DraftRule(Margin(ending, {}), 3, 5, -1), [PROMPTS[2]], NEW).finish().rows
+    (row,) = ExactDecoding(DraftRule(MarginSignal(ending, {}), 3, 5, -1), [PROMPTS[2]], NEW).finish().rows
     assert (row.tokens, row.stop) == (expected, "end")
 
     long = [[3] * tiny.CONTEXT, [3] * (tiny.CONTEXT - 4), [3]]
     for decoding in (
         Decoding(model, long, 8),
         ExactDecoding(DraftRule(signal, 2, 7, -1), long, 8),
-        AdaptiveDecoding(ExitRule(signal, (2,), 0.0, None), long, 8),
+        AdaptiveDecoding(TokenExitTest(signal, (2,), 0.0, None), long, 8),
     ):
         stops = [(len(row.new_tokens), row.stop) for row in decoding.finish().rows]
         assert stops == [(1, "context"), (5, "context"), (8, "max_new_tokens")]

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, decoders, models
 import eexit
 from eexit.cli import main
 from eexit.errors import EexitError
-from eexit.runtime.generation.text import Transcript
+from eexit.generation.generator import Transcript
 from tests import tiny_decoders as tiny
 
 

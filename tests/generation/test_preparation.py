@@ -1,6 +1,5 @@
 """Choices on the design role, and the certificate of adaptive mode."""
 
-import json
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,18 +7,18 @@ import pytest
 import torch
 
 from eexit.errors import EexitError
-from eexit.jobs.generation import check_generation, drafting, prompts
-from eexit.jobs.generation.calibration import Trial, certify_level, disagreement, in_sequence
-from eexit.jobs.generation.design import Search, choose_rule
-from eexit.jobs.generation.traces import Outcomes, Trace, trace
+from eexit.generation import design as drafting
+from eexit.generation import fitting as prompts
+from eexit.generation.design import ExitSearch, choose_rule
+from eexit.generation.fitting import Outcomes, PromptTrial, Trace, disagreement, trace
+from eexit.generation.modes import AdaptiveDecoding, DraftRule, ExactDecoding, TokenExitTest, decay
+from eexit.generation.plan import Measurement, stored_prompts
+from eexit.generation.prepare import certify_level, check_generation, in_sequence
+from eexit.generation.settings import GenerationSettings
 from eexit.models.decoders import ExitDecoder
-from eexit.models.decoders.stock import from_stock
-from eexit.report.generation import generation_blocks, generation_sections
+from eexit.models.decoders.families import from_stock
 from eexit.report.page import render
-from eexit.runtime.generation.adaptive import AdaptiveDecoding, ExitRule, decay
-from eexit.runtime.generation.exact import DraftRule, ExactDecoding
-from eexit.runtime.generation.plan import Measurement, stored_prompts
-from eexit.runtime.generation.settings import GenerationSettings
+from eexit.tasks.language.report import generation_blocks, generation_sections
 from tests import tiny_decoders as tiny
 
 QUICK = {"signal": "draft", "exits": [3], "decay": False, "thresholds": 2}
@@ -84,10 +83,12 @@ def test_estimates_equal_real_decoding_where_they_can(generator, documents):
     """Leaving at the last block fills no cache, and the first wrong token shows in both."""
     ours, cut = generator("gpt2"), [each[:6].tolist() for each in documents(5, 12)]
     traced, draft = trace(ours.model, cut, 12, 5, "design"), ours.draft
-    search = Search("draft", draft, {4: traced.outcomes(draft, 4)}, traced, GenerationSettings(new_tokens=12))
-    curve, full = search.curve(ExitRule(draft, (4,), 1, 12)), traced.table(traced.chosen, -1)[:, 1:]
+    search = ExitSearch(
+        "draft", draft, {4: traced.outcomes(draft, 4)}, traced, GenerationSettings(new_tokens=12)
+    )
+    curve, full = search.curve(TokenExitTest(draft, (4,), 1, 12)), traced.table(traced.chosen, -1)[:, 1:]
     assert decay(0, 12) == 1 and curve[0].disagreement == 0 < curve[60].disagreement
-    rows = AdaptiveDecoding(ExitRule(draft, (4,), curve[60].threshold, 12), cut, 12).finish().rows
+    rows = AdaptiveDecoding(TokenExitTest(draft, (4,), curve[60].threshold, 12), cut, 12).finish().rows
     spoilt = [
         next((1 - step / end for step in range(1, end) if row.new_tokens[step] != tokens[step - 1]), 0)
         for row, tokens, end in zip(rows, full.tolist(), traced.lengths.tolist(), strict=True)
@@ -115,7 +116,7 @@ def test_a_rule_whose_filled_caches_do_harm_loses_to_one_at_the_ends(generator, 
         def measure(self, rule):
             return SimpleNamespace(disagreement=harm * (2 in rule.exits))
 
-        monkeypatch.setattr(Trial, "measure", measure)
+        monkeypatch.setattr(PromptTrial, "measure", measure)
         return {2, 3} & set(choose_rule({"draft": ours.draft}, traced, settings).exits)
 
     assert inner_exits(0.0) and not inner_exits(1.0)
@@ -146,7 +147,7 @@ def test_few_documents_and_a_short_context_certify_nothing_and_say_so(pair, prep
         ours.generate("ab").tokens,
     )
     assert "needs at least 9 calibration prompts, one a document, and there are 3" in found.notices[0]
-    stored = json.loads(ours.plan.model_dump_json())
+    stored = type(ours.plan).model_validate_json(ours.plan.model_dump_json())
     for text in (render("", generation_blocks(stored)), str(generation_sections(stored))):
         assert "0.25 is not certified" in text and "With probability" not in text
 

@@ -3,7 +3,7 @@
 import triton
 from triton.backends.compiler import GPUTarget
 
-from eexit.runtime.gpu import kernels
+from eexit.serving.engines.cuda import kernels
 
 EXIT_TYPES = "*i64 *i64 *fp32 *fp32 *fp32 *fp64 *fp64 *fp32 *fp64 *i8 *fp32 *fp64 *i64"
 MOVE_TYPES = "*bf16 *bf16 *i64 *i64 i32 i32 i32"

@@ -5,7 +5,7 @@ import torch
 
 from eexit.models import ModelSettings, MultiExitModel
 from eexit.models.adapters import load_backbone
-from eexit.runtime.gpu import cuda
+from eexit.serving.engines.cuda import device as cuda
 from tests import tiny
 from tests.gpu.simulation import Simulation
 
@@ -27,11 +27,11 @@ def build(checkpoint):
 
     @functools.cache
     def build(family, device, n_labels=3, **options):
-        torch.manual_seed(0)
         if family == "resnet56":
             settings = ModelSettings(family, pretrained=False, image_size=8, exits=[9, 10, 19])
         else:
             settings = ModelSettings(checkpoint(family), **options)
+        torch.manual_seed(0)  # After the checkpoint, which draws numbers only the first time.
         kind = "text" if family in tiny.TEXT_FAMILIES else "image"
         model = MultiExitModel(load_backbone(settings), settings, n_labels, kind).eval()
         for head in model.heads:

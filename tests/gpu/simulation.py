@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from eexit.models.precision import serving
+from eexit.devices import serving
 
 
 class Recording(TorchDispatchMode):

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import eexit
-from eexit.bench.replay import Replay, spread
+from eexit.bench.contestants import RowWindow, stopped_rows
+from eexit.bench.workloads import Replay, spread
 from eexit.conformal.outputs import Rows
 from eexit.conformal.scores import negative_log_probability
 from eexit.methods.routing import route
-from eexit.runtime.engines import Engine, engine_type
+from eexit.serving.engines.choice import engine_type
+from eexit.serving.engines.eager import EagerEngine
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
@@ -39,16 +41,16 @@ def served(request):
 
 
 def sets_and_exits(engine, inputs, rule, batch_size):
-    stopped = engine.run(inputs, Rows(torch.arange(len(inputs))), rule, batch_size).stopped
-    rows, order = torch.cat([part.ids for part in stopped]).sort()
+    stopped = stopped_rows(engine, rule, RowWindow(inputs, None), batch_size)
+    rows, order = torch.cat([torch.from_numpy(part.ids) for part in stopped]).sort()
     assert rows.tolist() == list(range(len(inputs)))
-    exits = torch.cat([torch.full_like(part.ids, part.depth - 1) for part in stopped])
-    return torch.cat([part.answer.sets for part in stopped])[order], exits[order]
+    exits = torch.cat([torch.full((len(part.ids),), part.depth - 1) for part in stopped])
+    return torch.cat([torch.from_numpy(part.sets) for part in stopped])[order], exits[order]
 
 
 def test_logits_are_near_the_general_engines(served):
     replay, engine, _, logits = served
-    expected = Engine(replay.model).logits(replay.inputs[:BATCH])
+    expected = EagerEngine(replay.model).logits(replay.inputs[:BATCH])
     error = (logits[:BATCH] - expected).norm() / expected.norm()
     assert error < (1e-3 if engine.precision == "float32" else 0.3)
 

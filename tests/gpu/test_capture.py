@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from eexit.errors import EexitError
-from eexit.runtime.engines.bfloat16 import in_bfloat16
-from eexit.runtime.gpu.cuda import compiling
-from eexit.runtime.gpu.stages import Stages, row_bucket
+from eexit.serving.engines.cuda.device import compiling
+from eexit.serving.engines.cuda.stages import CompiledStages, row_bucket
+from eexit.serving.engines.eager import in_bfloat16
 from tests import tiny
 
 META = torch.device("meta")
@@ -26,7 +26,9 @@ class NoTransfers(TorchDispatchMode):
 
 
 def on_meta(model, compile=lambda function: function):
-    return Stages(SimpleNamespace(device=META, compile=compile), in_bfloat16(copy.deepcopy(model).to(META)))
+    return CompiledStages(
+        SimpleNamespace(device=META, compile=compile), in_bfloat16(copy.deepcopy(model).to(META))
+    )
 
 
 def walk(stages, bucket):
@@ -68,4 +70,4 @@ def test_buckets_hold_their_rows_and_stop_at_the_models_length(build):
 
 def test_a_backbone_of_ones_own_is_refused():
     with pytest.raises(EexitError, match="backbone of your own"):
-        Stages(None, SimpleNamespace(kind="image", backbone=torch.nn.Identity()))
+        CompiledStages(None, SimpleNamespace(kind="image", backbone=torch.nn.Identity()))

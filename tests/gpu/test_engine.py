@@ -7,6 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
+from eexit.bench.contestants import RowWindow, stopped_rows
+from eexit.serving.engines.eager import EagerEngine
+
 pytest.importorskip("triton", reason="Triton is not installed")
 
 from eexit.conformal.outputs import Rows
@@ -15,11 +18,9 @@ from eexit.methods.pathwise import PathwiseRule
 from eexit.methods.routing import route
 from eexit.methods.scoring import Scoring
 from eexit.methods.stopping import Gate, GatedRule
-from eexit.runtime.engines import Engine
-from eexit.runtime.engines.graphs import Graphs, GraphsBf16
-from eexit.runtime.gpu import cuda, pooled
-from eexit.runtime.gpu.runner import LAUNCH_VARIABLE
-from eexit.runtime.gpu.single import LAUNCHES
+from eexit.serving.engines.cuda import Graphs, GraphsBf16, pooled
+from eexit.serving.engines.cuda import device as cuda
+from eexit.serving.engines.cuda.runner import LAUNCH_VARIABLE, LAUNCHES
 from tests import tiny
 
 SHORT = [text for text, _ in tiny.sentences(21, seed=1)]
@@ -33,20 +34,32 @@ def rows_of(inputs):
     return Rows(torch.arange(len(inputs)))
 
 
-def answers(engine, inputs, rule, batch_size, **options):
-    window = engine.run(inputs, rows_of(inputs), rule, batch_size, **options)
+class Scores(list):
+    """Stands in for a monitor, and keeps each row's confidence."""
+
+    alarm = False
+
+    def __bool__(self):
+        return True
+
+    def update(self, scores):
+        self += scores[:, 0].tolist()
+
+
+def answers(engine, inputs, rule, batch_size, watched=False):
+    monitor = Scores() if watched else None
     found = [
         (row, part.depth, members, label)
-        for part in window.stopped
+        for part in stopped_rows(engine, rule, RowWindow(inputs, None), batch_size, monitor)
         for row, members, label in zip(
-            part.ids.tolist(), part.answer.sets.tolist(), part.answer.label.tolist(), strict=True
+            part.ids.tolist(), part.sets.tolist(), part.labels.tolist(), strict=True
         )
     ]
-    return sorted(found), window.confidences
+    return sorted(found), monitor and dict(enumerate(monitor))
 
 
 def check(engine, inputs, rule, batch_size):
-    expected, _ = answers(Engine(engine.model), inputs, rule, 4)
+    expected, _ = answers(EagerEngine(engine.model), inputs, rule, 4)
     assert answers(engine, inputs, rule, batch_size)[0] == expected
     return {depth for _, depth, _, _ in expected}
 
@@ -58,23 +71,23 @@ def test_one_row_at_a_time_gives_the_general_answers(build, device, monkeypatch,
     monkeypatch.setenv(LAUNCH_VARIABLE, launch)
     engine = Graphs(build("bert", device))
     assert len(check(engine, TEXTS[:8], RULE, 1)) > 2
-    runners_up = -Engine(engine.model).logits(TEXTS[3:7])[:, 1].log_softmax(-1).median(-1).values
+    runners_up = -EagerEngine(engine.model).logits(TEXTS[3:7])[:, 1].log_softmax(-1).median(-1).values
     sparse = PathwiseRule(schedule=(1, 3), threshold=float(runners_up.quantile(0.5)))
     assert check(engine, TEXTS[3:7], sparse, 1) == {2, 4}
     check(engine, TEXTS[:2], RULE.with_policy(continuation=0.5), 1)
 
 
 def test_pooled_batches_give_the_general_answers_and_are_full(build, device, monkeypatch):
-    sizes, launch = [[] for _ in RULE.schedule], pooled.Queues.launch
+    sizes, launch = [[] for _ in RULE.schedule], pooled.PooledRunner.launch
 
     def counted(self, position, slots, *batch):
         sizes[position].append(len(slots))
         launch(self, position, slots, *batch)
 
-    monkeypatch.setattr(pooled.Queues, "launch", counted)
+    monkeypatch.setattr(pooled.PooledRunner, "launch", counted)
     engine = Graphs(build("bert", device))
     assert len(check(engine, TEXTS, RULE, 2)) > 2
-    assert engine.runner.bank.n_slots < len(TEXTS)  # So slots were used again.
+    assert engine.runner.pool.n_slots < len(TEXTS)  # So slots were used again.
     assert all(set(stage[:-1]) <= {2} for stage in sizes)
 
 
@@ -102,7 +115,7 @@ def test_other_rules_are_stepped_on_the_host(build, device, rule):
 def test_logits_are_the_models_own(build, device, family, options):
     model = build(family, device, **options)
     engine, inputs = Graphs(model), IMAGES[:2] if model.kind == "image" else TEXTS[1:3]
-    expected = Engine(model).logits(inputs)
+    expected = EagerEngine(model).logits(inputs)
     torch.testing.assert_close(engine.logits(inputs), expected, atol=2e-4, rtol=2e-4)
     torch.testing.assert_close(engine.logits(inputs[:1]), expected[:1], atol=2e-4, rtol=2e-4)
 
@@ -111,7 +124,7 @@ def test_bfloat16_serves_the_logits_that_it_is_calibrated_on(build, device):
     model = build("bert", device)
     engine, inputs = GraphsBf16(model), SHORT[:4]
     logits = torch.cat([engine.logits([text]) for text in inputs])
-    assert 1e-4 < (logits - Engine(model).logits(inputs)).abs().max() < 0.2 * logits.std()
+    assert 1e-4 < (logits - EagerEngine(model).logits(inputs)).abs().max() < 0.2 * logits.std()
     # One row's first score is just within the threshold, and then just outside it.
     score = float(-logits[0, 0].double().log_softmax(0).sort().values[-2])
     for threshold in (score + 1e-9, score - 1e-9):
@@ -136,7 +149,7 @@ def test_a_model_with_one_exit_is_one_graph_and_another_rule_needs_no_capture(bu
 def test_watched_rows_report_their_confidence(build, device, batch_size):
     model, rule = build("bert", device), PathwiseRule(schedule=(1, 2), threshold=3.0)
     found, expected = (
-        answers(kind(model), SHORT[:3], rule, batch_size, watched=True) for kind in (Graphs, Engine)
+        answers(kind(model), SHORT[:3], rule, batch_size, watched=True) for kind in (Graphs, EagerEngine)
     )
     assert found[1] == pytest.approx(expected[1], abs=1e-3)
 
@@ -149,7 +162,7 @@ def test_nan_logits_name_their_row_and_leave_nothing_behind(build, device, batch
     )
     engine, rule = Graphs(model), PathwiseRule(schedule=(0, 1), threshold=9.0)
     with pytest.raises(EexitError, match="Input 11 gives NaN"):
-        answers(engine, ["the cat", "the cat and the owl"], rule, batch_size, first_row=10)
+        answers(engine, ["the cat"] * 11 + ["the cat and the owl"], rule, batch_size)
     check(engine, ["a fig", "the red red red dog"], rule, batch_size)
 
 
@@ -158,7 +171,7 @@ def test_a_bank_grows_for_longer_texts_and_no_rows_need_none(build, device):
     assert answers(engine, [], rule, 2) == ([], None)
     for texts, tokens in ((["cat", "a dog"], 32), (["cat", "dog " * 200], 96), (["fig", "red"], 96)):
         check(engine, texts, rule, 2)
-        assert engine.runner.bank.tokens == tokens
+        assert engine.runner.pool.tokens == tokens
 
 
 def test_an_unknown_launch_is_refused(build, device, monkeypatch):

@@ -11,17 +11,18 @@ import pytest
 import torch
 from torch import nn
 
+from eexit.serving.engines.cuda.exits import covers
+
 pytest.importorskip("triton", reason="Triton is not installed")
 
 from eexit.conformal.outputs import Rows
 from eexit.methods.hybrid import HybridRule
 from eexit.methods.mondrian import LabelMondrianRule
-from eexit.methods.pathwise import PathwiseRule
+from eexit.methods.pathwise import PathwiseRule, TightRule
 from eexit.methods.scoring import ScoreMap, Scoring
-from eexit.methods.tight import TightRule
 from eexit.models.heads import Heads
-from eexit.runtime.gpu import cuda
-from eexit.runtime.gpu.exits import NOT_FINITE, RUN_ON, STOP, VERDICTS, Exits, Reports, covers
+from eexit.serving.engines.cuda import device as cuda
+from eexit.serving.engines.cuda.exits import NOT_FINITE, RUN_ON, STOP, VERDICTS, Exits, Reports
 
 SLOTS, TICKET, ALL = [4, 0, -1, 2, 5, 1], 7, (0, 1, 2)
 REAL = [row for row, slot in enumerate(SLOTS) if slot >= 0]

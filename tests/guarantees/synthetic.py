@@ -4,8 +4,8 @@ import torch
 
 from eexit.conformal.outputs import Costs, ExitOutputs, Rows
 from eexit.conformal.scores import holds_label
-from eexit.design import design_method
 from eexit.methods.routing import route
+from eexit.methods.search import design_method
 from eexit.methods.settings import MethodSettings
 
 

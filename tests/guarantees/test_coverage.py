@@ -12,8 +12,8 @@ from scipy.stats import binom
 from eexit.conformal.floors import beta_floor
 from eexit.conformal.ranks import conformal_threshold
 from eexit.conformal.scores import holds_label
+from eexit.methods.baselines import PerExitRule
 from eexit.methods.pathwise import PathwiseRule, terminal_scores
-from eexit.methods.per_exit import PerExitRule
 from tests.guarantees.synthetic import calibrate, covered, decide, outputs_of, simulate
 
 

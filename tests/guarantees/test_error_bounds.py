@@ -12,15 +12,14 @@ from eexit.bounds.results import Complexity
 from eexit.bounds.valid import clopper_pearson, pac_bayes_price
 from eexit.conformal.outputs import Rows
 from eexit.data.rows import LabelledRows
-from eexit.jobs.certification import assess
-from eexit.jobs.error_bounds import bound_errors
-from eexit.jobs.gibbs import Declared, pac_bayes_bound
-from eexit.methods.fast_yet_safe import SignalRule
+from eexit.methods.one_label import SignalRule
 from eexit.methods.settings import MethodSettings
 from eexit.methods.stochastic import StochasticRule, WeightNoise
-from eexit.models.heads import Heads, make_head
-from eexit.models.output_layers import cascade_share, fix_input_length
-from eexit.training.posterior import BoundTraining, Posterior
+from eexit.metrics.error_bounds import bound_errors
+from eexit.models.heads import Heads, cascade_share, fix_input_length, make_head
+from eexit.pac_bayes.posterior import BoundTraining, Posterior
+from eexit.pac_bayes.thresholds import ThresholdGrid, pac_bayes_bound
+from tests import tiny
 from tests.guarantees.synthetic import covered, decide, outputs_of
 
 DELTA, DRAWS = 0.2, 200
@@ -76,9 +75,8 @@ def test_the_sound_form_of_algorithm_1_pays_for_its_candidates():
         Counter(),
     )
     for draw in range(DRAWS):
-        bounds = assess(
-            settings, {"calibration": sample(60, draw, [0.3] * 9, confidences)}, "ab"
-        ).certificate.bounds
+        outputs = {"calibration": sample(60, draw, [0.3] * 9, confidences)}
+        bounds = tiny.certificate_of(settings, outputs, "ab").bounds
         assert all(bound.certified for bound in bounds if bound.name in ("clopper_pearson", "equation_8"))
         failures.update({bound.name for bound in bounds if bound.certified and bound.value < 0.3})
         failures["broken"] += clopper_pearson(bounds[0].details["errors"], 60, DELTA) < 0.3
@@ -128,7 +126,7 @@ def test_training_on_the_bound_lowers_it_and_both_guarantees_hold_for_the_served
             return outputs_of(logits, labels[rows], keys=torch.randint(2**62, rows.shape))
 
         design, calibration, own = torch.randint(6000, (3, 300))
-        declared = Declared.on_prior(MethodSettings(plain=True), outputs(design), noise, 300)
+        declared = ThresholdGrid.on_prior(MethodSettings(plain=True), outputs(design), noise, 300)
         rows, price = (
             LabelledRows([], labels[own], own, ""),
             pac_bayes_price(300, DELTA, len(declared.thresholds)),
@@ -153,7 +151,7 @@ def test_a_listed_threshold_leaves_room_for_rounding():
     rows = outputs_of(
         torch.randn(50, 2, 3, generator=generator), torch.randint(3, (50,), generator=generator)
     )
-    declared = Declared.on_prior(MethodSettings(plain=True), rows, WeightNoise(scale=0.5), 50)
+    declared = ThresholdGrid.on_prior(MethodSettings(plain=True), rows, WeightNoise(scale=0.5), 50)
     (exact, claim), roomy = declared.calibrate(rows), declared.calibrate(rows, 1e-3)[0]
     assert exact.rule.threshold == claim.details["conformal_threshold"] <= roomy.rule.threshold - 1e-3
     assert roomy.rule.threshold in declared.thresholds.tolist()

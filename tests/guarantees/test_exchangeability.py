@@ -11,7 +11,7 @@ from eexit.conformal.exchangeability import DriftMonitor, confidence, coverage_p
 from eexit.conformal.outputs import Costs, ExitOutputs, Rows
 from eexit.methods.pathwise import Pathwise
 from eexit.methods.settings import MethodSettings
-from eexit.metrics.exchangeability import check_exchangeability
+from eexit.metrics.routed import check_exchangeability, drift_scores
 
 
 def allowed(draws, level):
@@ -32,9 +32,8 @@ def role(random, rows, signal=2.0):
 def failed(calibration, test):
     rule, claim = Pathwise(MethodSettings(), (0, 1, 2)).calibrate(calibration)
     scores = -test.logits.log_softmax(-1).amin(1)[torch.arange(len(test)), test.labels]
-    return check_exchangeability(claim, calibration, test, float((scores <= rule.threshold).double().mean()))[
-        "failed"
-    ]
+    coverage = float((scores <= rule.threshold).double().mean())
+    return check_exchangeability(claim, drift_scores(calibration), test, coverage)["failed"]
 
 
 def test_confidence_is_the_log_odds_of_the_best_label():

@@ -14,8 +14,8 @@ from eexit.conformal.outputs import SelectedLogits
 from eexit.conformal.scores import UNSEEN
 from eexit.data.repeats import separate
 from eexit.data.rows import ROLES, LabelledRows
-from eexit.design import design_method
-from eexit.jobs.error_bounds import bound_errors
+from eexit.methods.search import design_method
+from eexit.metrics.error_bounds import bound_errors
 from tests.guarantees.synthetic import EVERY_METHOD, covered, decide, outputs_of, simulate
 
 ROWS, DRAWS, DELTA = 1200, 40, 0.1

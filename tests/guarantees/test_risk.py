@@ -5,7 +5,7 @@ import torch
 from scipy.stats import binom
 
 from eexit.conformal.risk_control import control_risk
-from eexit.methods.fast_yet_safe import exit_losses
+from eexit.methods.one_label import exit_losses
 from tests.guarantees.synthetic import calibrate, decide, simulate
 
 

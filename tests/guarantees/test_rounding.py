@@ -7,9 +7,8 @@ import torch
 
 import eexit
 from eexit.conformal.scores import holds_label
-from eexit.design import design_method
-from eexit.methods.rounding import allowing_rounding
 from eexit.methods.routing import route
+from eexit.methods.search import design_method
 from eexit.run.logits import read_outputs
 from tests import tiny
 from tests.guarantees.synthetic import arrays
@@ -51,7 +50,7 @@ def test_copies_at_the_threshold_stay_covered_and_little_else_changes(options):
             holds_label(route(rule, logits, calibration.rows).sets, calibration.labels).double().mean()
         )
 
-    rule, promised = allowing_rounding(exact, ROUNDING), covered(exact, calibration.logits)
+    rule, promised = exact.widened(ROUNDING), covered(exact, calibration.logits)
     assert covered(exact, served) < promised - 0.15
     assert promised <= covered(rule, served) <= promised + 0.01
 
@@ -60,7 +59,7 @@ def test_a_saturated_aps_threshold_is_not_raised_past_one():
     outputs = read_outputs(arrays())[0]["calibration"]
     settings = eexit.MethodSettings().updated(score={"kind": "aps", "randomised": False})
     rule = design_method(settings, None, outputs.n_exits).calibrate(outputs)[0]
-    assert 0.99999 < allowing_rounding(rule.model_copy(update={"threshold": 0.99999}), ROUNDING).threshold < 1
+    assert 0.99999 < rule.model_copy(update={"threshold": 0.99999}).widened(ROUNDING).threshold < 1
 
 
 def test_a_run_covers_a_common_input_at_any_batch_size(text_run, tmp_path):

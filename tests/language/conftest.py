@@ -4,7 +4,7 @@ import random
 import pytest
 
 import eexit
-from eexit.jobs.language.fit import fit_language_model
+from eexit.pipeline.fit import fit_language_model
 from eexit.training.settings import LanguageTrainingSettings
 from tests import tiny_decoders
 

@@ -5,9 +5,14 @@ import pytest
 import yaml
 
 from eexit import DataSettings, EexitError
-from eexit.data.documents import INDEPENDENT_ROWS, hashes_of, load_documents, load_held_out_documents
+from eexit.config import shipped
 from eexit.data.roles import load_roles
-from eexit.recipes import shipped
+from eexit.tasks.language.documents import (
+    INDEPENDENT_ROWS,
+    hashes_of,
+    load_documents,
+    load_held_out_documents,
+)
 
 TEXTS = [f"Text number {number}." for number in range(40)]
 

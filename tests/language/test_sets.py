@@ -8,11 +8,10 @@ import torch
 import eexit
 from eexit.cli import main
 from eexit.cli.parsing import Parser
-from eexit.data.documents import load_documents
-from eexit.data.windows import Context
-from eexit.jobs.language.corpus import read_corpus
-from eexit.runtime.decoder_loading import load_exit_decoder
-from eexit.runtime.next_token import load_next_token_predictor
+from eexit.run.models import load_exit_decoder
+from eexit.tasks.language.corpus import read_corpus
+from eexit.tasks.language.documents import load_documents
+from eexit.tasks.language.positions import Context
 from tests import tiny_decoders
 
 
@@ -38,7 +37,7 @@ def test_threshold_and_sets_equal_brute_force_on_the_stock_model(fit_lines, line
     run = fit_lines(
         tmp_path, training={"adapters": False}, method={"plain": True, "alpha": 0.5, "budget": 150}
     )
-    stock, predictor = tiny_decoders.stock_model("gpt2"), load_next_token_predictor(run)
+    stock, predictor = tiny_decoders.stock_model("gpt2"), eexit.load(run).predictor
     scores = sorted(
         float(stock_path_scores(stock, prompt)[-1, predictor.labels.index(label)])
         for prompt, label in prompts_and_labels(run, lines, "calibration")
@@ -58,7 +57,7 @@ def test_threshold_and_sets_equal_brute_force_on_the_stock_model(fit_lines, line
 
 
 def test_the_table_by_position_is_what_the_live_predictor_does(trained_run, lines):
-    predictor = load_next_token_predictor(trained_run)
+    predictor = eexit.load(trained_run).predictor
     for stratum, row in trained_run.metrics["by_position"].items():
         prompts, labels = zip(*prompts_and_labels(trained_run, lines, "test", stratum, 512), strict=True)
         found = predictor(prompts)
@@ -76,7 +75,7 @@ def test_the_table_by_position_is_what_the_live_predictor_does(trained_run, line
 
 
 def test_blocks_after_a_rows_exit_never_see_it(trained_run, lines):
-    predictor, seen = load_next_token_predictor(trained_run), []
+    predictor, seen = eexit.load(trained_run).predictor, []
     for block in predictor.model.decoder.blocks:
         block.register_forward_hook(lambda _, inputs, output: seen.append(len(output)))
     prompts = [prompt for prompt, _ in prompts_and_labels(trained_run, lines, "test")]
@@ -88,7 +87,7 @@ def test_blocks_after_a_rows_exit_never_see_it(trained_run, lines):
 
 
 def test_the_monitor_notices_other_text(trained_run):
-    predictor = load_next_token_predictor(trained_run)
+    predictor = eexit.load(trained_run).predictor
     predictor([f"{number:016}" for number in range(150)], monitor=(monitor := predictor.monitor()))
     assert monitor.alarm
 
@@ -134,7 +133,7 @@ def test_recalibration_leaves_out_train_and_design_documents(trained_run, lines,
 def test_other_methods_serve_what_they_measured(trained_run, lines, tmp_path, options):
     data = eexit.DataSettings(calibration=lines["calibration"], test=lines["test"])
     run = eexit.recalibrate(trained_run.folder, data, tmp_path, **options)
-    found = load_next_token_predictor(run)([prompt for prompt, _ in prompts_and_labels(run, lines, "test")])
+    found = eexit.load(run).predictor([prompt for prompt, _ in prompts_and_labels(run, lines, "test")])
     assert sum(len(each.set) for each in found) / 16 == pytest.approx(run.metrics["set_size"])
     assert sum(each.exit for each in found) / 16 == pytest.approx(run.metrics["expected_depth"])
 

@@ -14,10 +14,10 @@ from sklearn.linear_model import Ridge
 from sklearn.preprocessing import StandardScaler
 
 from eexit import EexitError, ModelSettings
-from eexit.jobs.language.training import LanguageTraining
-from eexit.models.decoders import ExitDecoder, load_decoder
-from eexit.models.next_token import exit_states, hidden_at
-from eexit.training import ridge, vocabulary_loss
+from eexit.models.decoders import ExitDecoder, exit_states, hidden_at, load_decoder
+from eexit.tasks.language import training as ridge
+from eexit.tasks.language import training as vocabulary_loss
+from eexit.tasks.language.training import LanguageTraining
 
 
 class Stop(Exception):

@@ -6,9 +6,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from eexit.conformal.floors import beta_floor
 from eexit.conformal.ranks import conformal_rank, conformal_threshold
-from eexit.data import windows
-from eexit.data.windows import Context, Places
-from eexit.metrics.positions import error_bound
+from eexit.models.decoders import tokenise
+from eexit.tasks.language import positions as windows
+from eexit.tasks.language.positions import Context, TokenPositions
+from eexit.tasks.language.report import error_bound
 
 DOCUMENTS = [100 * number + torch.arange(length) for number, length in enumerate((2, 8, 9, 30))]
 
@@ -16,7 +17,7 @@ DOCUMENTS = [100 * number + torch.arange(length) for number, length in enumerate
 @pytest.mark.parametrize("length", [2, 7, 8])
 def test_a_row_reads_the_tokens_just_before_its_label(length):
     context, document = Context(length), torch.arange(30)
-    places = Places.at([document], context, torch.arange(1, 30)[None])
+    places = TokenPositions.at([document], context, torch.arange(1, 30)[None])
     ids, window, column = places.batch()
     assert places.labels.tolist() == list(range(1, 30))
     for position, (own, last) in enumerate(zip(window, column, strict=True), 1):
@@ -25,7 +26,7 @@ def test_a_row_reads_the_tokens_just_before_its_label(length):
 
 
 def test_a_start_token_stays_in_front():
-    places = Places.at([torch.arange(30)], Context(8, start_token=0), torch.tensor([[19]]))
+    places = TokenPositions.at([torch.arange(30)], Context(8, start_token=0), torch.tensor([[19]]))
     assert places.batch().ids.tolist() == [[0, *range(13, 19)]]
 
 
@@ -35,7 +36,7 @@ def test_only_leading_special_tokens_are_added():
     tokenizer.post_processor = processors.TemplateProcessing(
         "<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)]
     )
-    assert next(windows.tokenise(tokenizer, ["a a"])).tolist() == [0, 2, 2]
+    assert next(tokenise(tokenizer, ["a a"])).tolist() == [0, 2, 2]
 
 
 @pytest.mark.parametrize("length", [7, 8])

@@ -11,9 +11,8 @@ from eexit.conformal.draws import uniform
 from eexit.conformal.outputs import Rows
 from eexit.errors import EexitError
 from eexit.methods import RULES
-from eexit.methods.avcs import AVCSRule, concentrations, log_factors
-from eexit.methods.fast_yet_safe import exit_losses
-from eexit.methods.minse import ETAS, MinSERule, cumulative_chances
+from eexit.methods.baselines import ETAS, AVCSRule, MinSERule, concentrations, cumulative_chances, log_factors
+from eexit.methods.one_label import exit_losses
 from eexit.methods.routing import route
 from eexit.metrics.routed import measure
 from tests.guarantees.synthetic import EVERY_METHOD, calibrate, covered, decide, outputs_of, simulate

@@ -8,9 +8,9 @@ from scipy.stats import entropy
 
 import eexit
 from eexit.conformal.outputs import Rows
-from eexit.jobs.certification import assess
 from eexit.methods.routing import route
 from eexit.metrics.routed import measure
+from tests import tiny
 from tests.guarantees.synthetic import arrays, calibrate, decide, simulate
 
 ROWS = simulate(300, 0, exits=6)
@@ -72,9 +72,8 @@ def test_each_selection_minimises_its_objective_on_its_own_role(selection, role,
         return error + math.sqrt(factor * entropy(np.bincount(exits)) / 80), exits.mean()
 
     options = {"selection": selection, "candidates": candidates}
-    claim = assess(
-        eexit.MethodSettings().updated(method="exit_rule", exit_rule=options), outputs, "abcde"
-    ).certificate
+    settings = eexit.MethodSettings().updated(method="exit_rule", exit_rule=options)
+    claim = tiny.certificate_of(settings, outputs, "abcde")
     assert claim.threshold == min(candidates, key=objective)
     if factor:
         rest = math.sqrt((math.log(4) + math.log(2 * math.sqrt(80) / 0.05)) / 160)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from eexit.conformal.scores import UNSEEN
-from eexit.design import design_method
 from eexit.errors import EexitError
+from eexit.methods.search import design_method
 from eexit.methods.settings import MethodSettings
 from tests.guarantees.synthetic import calibrate, covered, simulate
 

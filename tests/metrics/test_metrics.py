@@ -10,10 +10,9 @@ from sklearn.metrics import accuracy_score, log_loss
 from eexit.bounds.published import deterministic_gap, explicit_gap
 from eexit.conformal.outputs import Costs
 from eexit.conformal.scores import UNSEEN
+from eexit.methods.diagnostics import diagnose, measure_budgets
 from eexit.methods.pathwise import PathwiseRule
 from eexit.metrics import ExitLoss, PublishedBounds
-from eexit.metrics.budgets import measure_budgets
-from eexit.metrics.diagnostics import diagnose
 from eexit.metrics.routed import measure
 from tests.guarantees.synthetic import calibrate, decide, simulate
 

@@ -5,12 +5,11 @@ from safetensors.torch import load_file
 
 import eexit
 from eexit.data.roles import load_roles
-from eexit.inputs import open_image
+from eexit.inputs import open_image, probe_inputs
 from eexit.models import MultiExitModel, storage
 from eexit.models.adapters import load_backbone
 from eexit.models.flops import FlopsModel
-from eexit.models.model import probe_inputs
-from eexit.training.augmentation import augment
+from eexit.training.data import augment
 
 DIGITS = eexit.DataSettings(
     "sklearn:digits", train_rows=33, design_rows=20, calibration_rows=20, test_rows=20

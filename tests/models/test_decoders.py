@@ -6,10 +6,10 @@ import torch
 from eexit.errors import EexitError
 from eexit.models import ModelSettings
 from eexit.models.decoders import ExitDecoder, load_decoder
-from eexit.models.decoders.block import Block
-from eexit.models.decoders.stock import from_stock, to_stock
+from eexit.models.decoders.decoder import Block
+from eexit.models.decoders.families import from_stock, to_stock
 from eexit.models.flops import count
-from eexit.runtime.decoder_loading import read_decoder, save_decoder
+from eexit.run.models import read_decoder, save_decoder
 from tests import tiny_decoders as tiny
 
 IDS = torch.randint(tiny.VOCABULARY, (3, 40), generator=torch.Generator().manual_seed(0))

@@ -6,9 +6,8 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest
 
-from eexit.jobs.certify_logits import certify_logits
-from eexit.report.coverage import interval, size_range
-from eexit.report.examples import input_cell
+from eexit.pipeline.certify import certify_logits
+from eexit.report.run_page import input_cell, interval, size_range
 from tests import tiny
 from tests.guarantees.synthetic import arrays
 

@@ -3,14 +3,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from eexit.jobs.certify_logits import certify_logits
-from eexit.report.search import frontier_sections, ranges
-from eexit.report.summary import as_text, closing_table
+from eexit.pipeline.certify import certify_logits
+from eexit.report.sections import frontier_sections, ranges
+from eexit.report.summary import as_text, summary
 from tests.guarantees.synthetic import arrays
 
 
 def text_of(run):
-    return " ".join(f"{closing_table(run)}\n{as_text(frontier_sections(run.diagnostics))}".split())
+    return " ".join(f"{summary(run)}\n{as_text(frontier_sections(run.diagnostics))}".split())
 
 
 def test_the_search_and_frontier_read_only_the_design_rows(tmp_path):

@@ -1,10 +1,10 @@
-from eexit.jobs.certify_logits import certify_logits
-from eexit.report.summary import closing_table
+from eexit.pipeline.certify import certify_logits
+from eexit.report.summary import summary
 from tests.guarantees.synthetic import arrays
 
 
 def text_of(run):
-    return closing_table(run)
+    return summary(run)
 
 
 def test_users_names_stay_text(tmp_path):

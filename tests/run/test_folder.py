@@ -3,8 +3,9 @@ import json
 import pytest
 
 from eexit.errors import EexitError
-from eexit.jobs.certify_logits import certify_logits
-from eexit.run.folder import begin, open_run, sole_writer
+from eexit.pipeline.certify import certify_logits
+from eexit.run.folder import open_run
+from eexit.run.writing import begin, sole_writer
 from tests.guarantees.synthetic import arrays
 
 

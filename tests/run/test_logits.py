@@ -10,7 +10,7 @@ from scipy.special import softmax
 from eexit.conformal.outputs import Costs
 from eexit.conformal.scores import UNSEEN
 from eexit.errors import EexitError
-from eexit.jobs.certify_logits import certify_logits
+from eexit.pipeline.certify import certify_logits
 from eexit.run.logits import read_outputs, write_outputs
 from tests.guarantees.synthetic import arrays, simulate
 

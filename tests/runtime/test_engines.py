@@ -5,12 +5,12 @@ import torch
 
 import eexit
 from eexit.cli import main
-from eexit.jobs.engine_outputs import plan_engines
-from eexit.jobs.own_rows import OwnRows
 from eexit.run.folder import open_run
 from eexit.run.logits import read_outputs
-from eexit.runtime.engines import choice
-from eexit.runtime.engines.bfloat16 import EagerBf16
+from eexit.serving.engines import choice
+from eexit.serving.engines.eager import EagerBf16
+from eexit.tasks.classification.engines import plan_engines
+from eexit.tasks.classification.rows import StoredRoles
 from tests import tiny
 
 pytestmark = pytest.mark.xdist_group("engines")
@@ -26,7 +26,7 @@ def run(text_run, tmp_path_factory):
 
 def test_an_engines_threshold_is_the_rank_of_its_own_scores_on_the_same_rows(run, text_run):
     predictor = eexit.load(run.folder, engine="eager-bf16")
-    rows = OwnRows(run, read_outputs(run.folder / "logits.npz")[0]).role("calibration")
+    rows = StoredRoles(run, read_outputs(run.folder / "logits.npz")[0]).role("calibration")
     logits, scoring = predictor.engine.logits(list(rows.inputs)), text_run.rule.scoring
     scores = torch.stack([scoring.at_exit({}, logits[:, index], index) for index in range(tiny.BLOCKS)])
     expected = (

@@ -10,20 +10,20 @@ import pytest
 import torch
 
 import eexit
+from eexit.bench.contestants import RowWindow, predict
 from eexit.cli import main
 from eexit.conformal.outputs import Rows
-from eexit.design import design_method
 from eexit.inputs import probe_inputs
-from eexit.jobs.own_rows import OwnRows
 from eexit.methods.routing import route
+from eexit.methods.search import design_method
 from eexit.models import MultiExitModel
 from eexit.models.adapters import load_backbone
-from eexit.portable.predictor import ExportedGraphs
-from eexit.portable.stages import Graph, Stages
 from eexit.run.logits import read_outputs
-from eexit.runtime.export import rules
-from eexit.runtime.export.int8 import in_int8
-from eexit.runtime.export.stages import write_stages
+from eexit.serving.engines.onnx import Graph, OnnxEngine
+from eexit.serving.engines.onnx import writing as rules
+from eexit.serving.engines.onnx.tracing import in_int8
+from eexit.serving.engines.onnx.writing import write_stages
+from eexit.tasks.classification.rows import StoredRoles
 from tests import tiny
 
 pytestmark = pytest.mark.xdist_group("export")
@@ -58,7 +58,7 @@ def test_an_export_returns_the_runs_own_predictions(exports, text_run, budget):
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_the_threshold_is_the_rank_of_the_exports_own_scores(exports, text_run, stored, precision):
-    exported, rows = eexit.load(exports / precision), OwnRows(text_run, stored).role("calibration")
+    exported, rows = eexit.load(exports / precision), StoredRoles(text_run, stored).role("calibration")
     logits, scoring = torch.from_numpy(exported.logits(list(rows.inputs))), text_run.rule.scoring
     scores = torch.stack([scoring.at_exit({}, logits[:, index], index) for index in range(tiny.BLOCKS)])
     expected = (
@@ -66,7 +66,7 @@ def test_the_threshold_is_the_rank_of_the_exports_own_scores(exports, text_run, 
     )
     assert exported.certificate.threshold == pytest.approx(float(expected), abs=1e-5)
     assert exported.manifest["threshold"] == exported.certificate.threshold
-    assert (exported.certificate.precision, exported.certificate.bounds) == (precision, [])
+    assert (exported.certificate.precision, exported.certificate.bounds) == (precision, ())
     moved = abs(exported.certificate.threshold - text_run.certificate.threshold) > 1e-4
     assert moved == (precision == "int8")
 
@@ -103,7 +103,7 @@ def test_refusals_name_the_remedy_and_leave_nothing(exports, text_run, role_file
     for call, message in [
         (partial(exported, TEXTS, budget=0), "whole number"),
         (partial(exported, TEXTS, max_depth=2), "does not take max_depth"),
-        (partial(eexit.evaluate, exports / "int8"), "only predicts"),
+        (partial(eexit.export, exports / "int8", tmp_path / "out"), "only predicts"),
         (partial(eexit.export, text_run.folder, exports), "in use"),
         (partial(export, data=eexit.DataSettings(calibration=str(other))), "no longer the same"),
         (partial(export, data=eexit.DataSettings(calibration="absent.csv")), "cannot be read"),
@@ -168,7 +168,7 @@ def test_groups_keep_their_thresholds_and_an_unknown_one_gets_every_label(text_r
     manifest, logits = write_stages(tmp_path, model, rule.schedule, False), model(model.prepare(TEXTS))
     manifest |= rules.add_rule(tmp_path, manifest, rule, logits) | {"labels": [0, 1, 2]}
     groups = ["abc"[row % 3] for row in range(len(TEXTS))]
-    found = ExportedGraphs(tmp_path, manifest)(TEXTS, groups=groups)
+    found = predict(OnnxEngine(tmp_path, manifest), 1, [0, 1, 2], RowWindow(TEXTS, groups), 32)
     expected = route(rule, logits, Rows(torch.arange(len(TEXTS)), groups))
     assert [each.set for each in found] == [row.nonzero()[:, 0].tolist() for row in expected.sets]
     assert {len(each.set) for each in found[2::3]} == {3}
@@ -179,7 +179,7 @@ def test_every_family_gives_torchs_logits_in_int8(checkpoint, family, tmp_path):
     settings = eexit.ModelSettings(checkpoint(family), exits=[1], head="linear")
     kind = "text_pair" if family in tiny.TEXT_FAMILIES else "image"
     model, inputs = MultiExitModel(load_backbone(settings), settings, 3, kind).eval(), probe_inputs(kind)
-    found = Stages(tmp_path, write_stages(tmp_path, model, [0], int8=True)).logits(inputs, 2)
+    found = OnnxEngine(tmp_path, write_stages(tmp_path, model, [0], int8=True)).logits(inputs, 2)
     with torch.no_grad():
         simulated, exact = (each(model.prepare(inputs)).numpy() for each in (in_int8(model), model))
     np.testing.assert_allclose(found, simulated, atol=1e-3)

@@ -10,8 +10,8 @@ import eexit
 from eexit.conformal.outputs import Rows
 from eexit.inputs import input_key
 from eexit.methods.routing import route
-from eexit.runtime.latency import measure_latency
-from eexit.runtime.loading import load_model
+from eexit.models.flops import measure_latency
+from eexit.run.models import load_model
 from tests import tiny
 
 TEXTS = [text for text, _ in tiny.sentences(157, seed=1)]
@@ -104,7 +104,7 @@ def test_no_rows_give_no_predictions(predictor):
 @pytest.mark.parametrize(
     ("inputs", "options", "message"),
     [
-        ("the cat", {}, "Pass a list"),
+        (b"the cat", {}, "Pass a list"),
         ({"text": ["the cat"]}, {}, "Pass a list"),
         (["the cat", None], {}, "Input 1 is a NoneType"),
         ([("the cat", "a dog")], {}, "Input 0 is a tuple, and this model takes a text"),
@@ -139,7 +139,7 @@ def test_a_sparse_schedule_gives_the_offline_answers_and_loads_no_later_block(fi
 
 def test_latency_is_the_time_of_the_steps_that_an_exit_needs(text_run, monkeypatch):
     ticks = itertools.count()
-    monkeypatch.setattr("eexit.runtime.latency.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr("eexit.models.flops.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
     costs = measure_latency(load_model(text_run, "cpu"), TEXTS[:2])
     # One tick for the embedding, each block and each head.
     assert (costs.spent((0, 1, 2, 3), torch.arange(4)).tolist(), costs.full.tolist()) == ([3, 5, 7, 9], [6])

@@ -5,13 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from eexit.conformal.outputs import Rows
+from eexit.bench.contestants import RowWindow, stopped_rows
 from eexit.errors import EexitError
 from eexit.methods.pathwise import PathwiseRule
 from eexit.models import Hidden
-from eexit.portable.waiting import timely_windows
-from eexit.runtime.prefetch import prefetched
-from eexit.runtime.scheduler import LEAST_PADDING, Scheduler
+from eexit.models.outputs import prefetched
+from eexit.serving.engines import Call
+from eexit.serving.engines.eager import LEAST_PADDING, EagerEngine
+from eexit.serving.rows import BATCHES_PER_WINDOW, Prediction, timely_windows
+from eexit.serving.scheduler import Scheduler
 
 TEXT_MODEL = SimpleNamespace(kind="text")
 PATIENCE = 30
@@ -25,6 +27,9 @@ class Scripted:
 
     def __init__(self):
         self.backbone, self.batches = self, [[], [], []]
+
+    def tokenised(self, inputs):
+        return [tuple(map(int, text.split())) for text in inputs]
 
     def lengths(self, inputs):
         return torch.tensor([length for length, _ in inputs])
@@ -43,8 +48,11 @@ class Scripted:
 
 def batches_of(inputs):
     model = Scripted()
-    scheduler = Scheduler(model, PathwiseRule(schedule=(0, 1, 2), threshold=1.0), batch_size=4)
-    stopped = scheduler.run(inputs, Rows(torch.arange(len(inputs))))
+    rule, texts = (
+        PathwiseRule(schedule=(0, 1, 2), threshold=1.0),
+        [f"{length} {stop}" for length, stop in inputs],
+    )
+    stopped = stopped_rows(EagerEngine(model), rule, RowWindow(texts, None), 4)
     depths = sorted((row, part.depth) for part in stopped for row in part.ids.tolist())
     assert depths == [(row, depth) for row, (_, depth) in enumerate(inputs)]
     return model.batches
@@ -115,3 +123,52 @@ def test_an_abandoned_stream_is_read_no_further():
         reader.join(PATIENCE)
         assert not reader.is_alive()
     assert next(rows) <= 8
+
+
+def scheduler_of(model, **options):
+    rule = PathwiseRule(schedule=(0, 1, 2), threshold=1.0)
+    return Scheduler(EagerEngine(model), Call(rule, batch_size=2, **options), ["yes", "no"])
+
+
+def test_rows_join_at_any_time_and_an_answer_does_not_wait_for_deeper_rows():
+    scheduler = scheduler_of(model := Scripted())
+    assert scheduler.add(["5 3", "5 1"]) == range(2)
+    assert scheduler.step() == {1: Prediction(["yes"], "yes", 1)} and model.batches[1] == []
+    assert scheduler.add(["5 2"]) == range(2, 3)
+    assert list(scheduler.step()) == [2] and model.batches[1] == [(2, 5)]
+    assert scheduler.step()[0].exit == 3 and not scheduler.busy and scheduler.step() == {}
+
+
+def test_a_deep_row_is_not_starved_by_a_stream_of_shallow_ones():
+    scheduler = scheduler_of(Scripted())
+    scheduler.add(["5 3", "5 1"])
+    for _ in range(3 * BATCHES_PER_WINDOW):
+        scheduler.add(["5 1", "5 1"])
+        if 0 in scheduler.step():
+            return
+    pytest.fail("The first row was never answered.")
+
+
+def test_each_bad_row_fails_alone_wherever_it_fails():
+    class Fragile(Scripted):
+        def prepare(self, inputs):
+            if (7, 1) in inputs:
+                raise EexitError("cannot be loaded")
+            return super().prepare(inputs)
+
+        def advance(self, hidden, logits, start, stop):
+            hidden, logits = super().advance(hidden, logits, start, stop)
+            return hidden, logits.masked_fill((hidden.values[:, 0] == 9) & (stop == 1), torch.nan)
+
+    scheduler, results = scheduler_of(Fragile()), {}
+    scheduler.add(["5 1", None, "5 3", "no number", "7 1", "7 2", "5 9", "5 2"])
+    while scheduler.busy:
+        results |= scheduler.step()
+    assert {row: results[row].exit for row in (0, 2, 5, 7)} == {0: 1, 2: 3, 5: 2, 7: 2}
+    for row, words in {
+        1: "Input 1 is a NoneType",
+        3: "invalid literal",
+        4: "cannot be loaded",
+        6: "Input 6 gives NaN",
+    }.items():
+        assert words in str(results[row])

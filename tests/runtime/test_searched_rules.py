@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from eexit.design import design_method
+from eexit.methods.search import design_method
 from eexit.methods.settings import MethodSettings
 from eexit.run.logits import read_outputs
-from eexit.runtime.engines import Engine
-from eexit.runtime.loading import load_model
-from eexit.runtime.predictor import Predictor
+from eexit.run.models import load_model
+from eexit.serving.engines.eager import EagerEngine
+from eexit.serving.predictor import Predictor
 from tests.runtime.test_predictor import TEXTS, offline
 
 
@@ -29,7 +29,7 @@ def test_the_predictor_answers_as_offline_routing_does(text_run, options):
     design, calibration = outputs["design"], outputs["calibration"]
     method = design_method(MethodSettings().updated(**options), design, design.n_exits, len(calibration))
     run = replace(text_run, rule=method.calibrate(calibration)[0])
-    predictor, expected = Predictor(run, Engine(load_model(run, "cpu"))), offline(run, run.rule)
+    predictor, expected = Predictor(run, EagerEngine(load_model(run, "cpu"))), offline(run, run.rule)
     assert len({each.exit for each in expected}) > 1 or options["method"] in ("single_exit", "auto")
     assert predictor(TEXTS, batch_size=7) == expected
     assert predictor(TEXTS[:20], batch_size=1) == expected[:20]

@@ -4,12 +4,12 @@ import pytest
 from scipy import stats
 
 import eexit
-from eexit.design import design_method
-from eexit.recipes import shipped
+from eexit.config import shipped
+from eexit.methods.search import design_method
+from eexit.study.cells import Simulation
 from eexit.study.config import StudyConfig
 from eexit.study.options import merged, with_bases
 from eexit.study.runner import run_study
-from eexit.study.simulation import Simulation
 
 SIMULATED = {"exits": 6, "labels": 8, "design_rows": 200, "calibration_rows": 200, "test_rows": 300}
 PLAIN = {"plain": True}

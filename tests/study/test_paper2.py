@@ -7,12 +7,12 @@ from scipy import special, stats
 
 from eexit.errors import EexitError
 from eexit.run.logits import read_outputs
+from eexit.study.cells import SeedOutputs
 from eexit.study.config import StudyConfig
-from eexit.study.heads import Heads
 from eexit.study.options import with_bases
 from eexit.study.paper2 import STUDIES
-from eexit.study.paper2.gap_entropy import correlation
-from eexit.study.paper2.summaries import over_seeds
+from eexit.study.paper2.gaps import correlation
+from eexit.study.paper2.trials import over_seeds
 from eexit.study.runner import run_study
 
 SEEDS, EXITS, DELTA = (0, 1, 2), 4, 0.05
@@ -110,7 +110,7 @@ def test_a_threshold_chosen_on_calibration_rows_shares_delta(tmp_path, rule, cho
 def test_calibration_rows_that_copy_train_rows_certify_nothing(tmp_path):
     np.savez(tmp_path / "logits.npz", **memorised(0, 2))
     outputs = read_outputs(tmp_path / "logits.npz")[0]
-    found = STUDIES["tightness"]().measure(Heads(0, outputs | {"calibration": outputs["train"]}))
+    found = STUDIES["tightness"]().measure(SeedOutputs(0, outputs | {"calibration": outputs["train"]}))
     assert not found["seeds"]["certified"].any() and not found["seed_bounds"]["certified"].any()
 
 

@@ -14,10 +14,9 @@ import yaml
 from eexit import EexitError
 from eexit.cli import main
 from eexit.run.logits import read_outputs
+from eexit.study.cells import SeedOutputs, Simulation
 from eexit.study.config import StudyConfig
-from eexit.study.heads import Heads
 from eexit.study.runner import open_cells, run_study
-from eexit.study.simulation import Simulation
 from eexit.study.trained import Trained
 from tests import tiny
 from tests.study import own
@@ -59,9 +58,9 @@ def keys(outputs):
 def test_draws_divide_only_the_calibration_and_test_rows(roles):
     outputs = Simulation(**SMALL).outputs(0)
     logits_of = {k: row for o in outputs.values() for k, row in zip(keys(o), o.logits, strict=True)}
-    draws = list(Heads(0, outputs, roles).draws(3))
+    draws = list(SeedOutputs(0, outputs, roles).draws(3))
     assert len({tuple(keys(draw.calibration)) for draw in draws}) == (1 if roles == "fixed" else 3)
-    for draw, nested in zip(draws, Heads(0, outputs, roles).draws(3, calibration_rows=20), strict=True):
+    for draw, nested in zip(draws, SeedOutputs(0, outputs, roles).draws(3, calibration_rows=20), strict=True):
         assert sorted(keys(draw.calibration) + keys(draw.test)) == sorted(
             keys(outputs["calibration"]) + keys(outputs["test"])
         )
@@ -69,7 +68,7 @@ def test_draws_divide_only_the_calibration_and_test_rows(roles):
         assert keys(nested.calibration) == keys(draw.calibration)[:20]
         expected = torch.stack([logits_of[key] for key in keys(draw.test)])
         assert torch.equal(draw.test.gather(lambda chunk: chunk.logits), expected)
-    other_seed = next(Heads(1, outputs, roles).draws(1))
+    other_seed = next(SeedOutputs(1, outputs, roles).draws(1))
     assert (keys(other_seed.calibration) == keys(draws[0].calibration)) == (roles == "fixed")
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from eexit.errors import EexitError
-from eexit.training.compilation import compiled
+from eexit.training.stages import compiled
 
 
 def test_blocks_are_compiled_only_while_they_train(fit_text, tmp_path):

@@ -8,7 +8,7 @@ import transformers
 from eexit import DataSettings
 from eexit.data.roles import load_roles
 from eexit.models.adapters.text import Encoder
-from eexit.runtime.loading import load_model
+from eexit.run.models import load_model
 from eexit.training.features import FeatureCache
 
 

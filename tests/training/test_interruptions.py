@@ -9,7 +9,7 @@ import pytest
 from lightning.pytorch import Callback
 
 import eexit
-import eexit.jobs.fit
+import eexit.tasks.classification.fit
 from eexit.cli import main
 from eexit.training.classifier import ExitClassifier
 from eexit.training.features import FeatureCache
@@ -27,7 +27,9 @@ class StopInThirdEpoch(Callback):
 
 def signal_before(monkeypatch, owner, name, number):
     original = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: signal.raise_signal(number) or original(*args))
+    monkeypatch.setattr(
+        owner, name, lambda *args, **options: signal.raise_signal(number) or original(*args, **options)
+    )
 
 
 def test_damaged_segments_are_named_and_computed_again_and_other_files_ignored(fit_text, tmp_path, caplog):
@@ -93,10 +95,10 @@ def test_slurms_signal_requeues_the_job_in_every_phase(fit_text, tmp_path, monke
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     for name, value in {"JOB_ID": "71", "NTASKS": "1", "NTASKS_PER_NODE": "1", "PROCID": "0"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
-    signal_before(monkeypatch, eexit.jobs.fit, "load_roles", signal.SIGUSR1)
+    signal_before(monkeypatch, eexit.tasks.classification.fit, "load_roles", signal.SIGUSR1)
     signal_before(monkeypatch, FeatureCache, "__init__", signal.SIGUSR1)
     signal_before(monkeypatch, ExitClassifier, "on_train_start", signal.SIGUSR1)
-    signal_before(monkeypatch, eexit.jobs.fit, "save_model", signal.SIGUSR1)
+    signal_before(monkeypatch, eexit.tasks.classification.fit, "save_model", signal.SIGUSR1)
     fit_text(tmp_path / "run")
     assert (tmp_path / "calls").read_text().splitlines() == ["requeue 71"] * 4
     assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL

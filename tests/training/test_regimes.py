@@ -9,9 +9,8 @@ from safetensors.torch import load_file
 
 import eexit
 from eexit.run.logits import read_outputs
-from eexit.runtime.loading import load_model
-from eexit.training.classifier import ExitClassifier, warmup_cosine
-from eexit.training.losses import exit_losses
+from eexit.run.models import load_model
+from eexit.training.classifier import ExitClassifier, exit_losses, warmup_cosine
 from tests import tiny
 
 

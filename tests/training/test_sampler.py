@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from eexit import distributed
-from eexit.training.sampler import StepSampler
+from eexit.training.data import StepSampler
 
 
 def epoch(monkeypatch, lengths, rank=0, world=1, number=0):

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from eexit.errors import EexitError
 from eexit.models.adapters.checkpoints import refuse_adapter
-from eexit.models.backbone import StoredBackbone
-from eexit.models.settings import ModelSettings
+from eexit.models.backbone import ModelSettings, StoredBackbone
 from eexit.preprocessing import ImageSpec
 
 TEXT_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", "gpt2")

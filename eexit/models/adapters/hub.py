@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from eexit.errors import EexitError
 from eexit.models.adapters import IMAGE_TYPES, TEXT_TYPES, first_line, read_config
 from eexit.models.adapters.checkpoints import Notes, check_weights, classifier_notes, find_file
-from eexit.models.backbone import Hidden, StoredBackbone
-from eexit.models.settings import ModelSettings
+from eexit.models.backbone import Hidden, ModelSettings, StoredBackbone
 
 LOAD_OPTIONS = {"dtype": torch.float32, "attn_implementation": "sdpa"}
 UNSTORED_SETTINGS = ("auto_map", "quantization_config", "transformers_version", "architectures", "dtype")
@@ -58,15 +57,23 @@ class TransformersBackbone(StoredBackbone):
 
     def stored_weights(self) -> dict[str, Tensor]:
         """Under the hub's names, which every release of transformers reads; its module names change."""
-        with tempfile.TemporaryDirectory() as folder, quiet():
-            self.model.should_save_on_this_rank = lambda *_: True  # In a process group, only rank 0 would.
-            try:
-                self.model.save_pretrained(folder, max_shard_size="1000GB")
-            except safetensors.SafetensorError as error:
-                raise OSError(f"The weights cannot be written to {folder}: {error}") from error
-            finally:
-                del self.model.should_save_on_this_rank
+        with tempfile.TemporaryDirectory() as folder:
+            save_pretrained(self.model, Path(folder))
             return safetensors.torch.load((Path(folder) / "model.safetensors").read_bytes())
+
+
+def save_pretrained(model: Any, folder: Path) -> None:
+    """Save a model as one file of weights, in whichever process asks."""
+    model.should_save_on_this_rank = lambda *_: True  # In a process group, only rank 0 would.
+    architectures = model.config.architectures  # Saving overwrites them.
+    try:
+        with quiet():
+            model.save_pretrained(folder, max_shard_size="1000GB")
+    except safetensors.SafetensorError as error:
+        raise OSError(f"The weights cannot be written to {folder}: {error}") from error
+    finally:
+        del model.should_save_on_this_rank
+        model.config.architectures = architectures
 
 
 def plain_settings(config: dict[str, Any]) -> dict[str, Any]:

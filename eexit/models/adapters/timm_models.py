@@ -15,10 +15,16 @@ from torch import Tensor, nn
 
 from eexit.errors import EexitError
 from eexit.models.adapters import SUPPORTED, first_line
-from eexit.models.adapters.checkpoints import Notes, check_weights, classifier_notes
-from eexit.models.adapters.images import ImageBackbone, check_channels, check_pixels, height_and_width
-from eexit.models.backbone import Batch, Hidden
-from eexit.models.settings import ModelSettings
+from eexit.models.adapters.checkpoints import (
+    ImageBackbone,
+    Notes,
+    check_channels,
+    check_pixels,
+    check_weights,
+    classifier_notes,
+    height_and_width,
+)
+from eexit.models.backbone import Batch, Hidden, ModelSettings
 from eexit.preprocessing import ImageSpec, described
 
 WRAPPER_PREFIX = "timm_model."

@@ -12,10 +12,8 @@ from torch import Tensor
 
 from eexit.errors import EexitError
 from eexit.models.adapters import hub
-from eexit.models.adapters.checkpoints import Notes, find_file
-from eexit.models.adapters.images import check_channels, check_pixels, height_and_width
-from eexit.models.backbone import Batch, Hidden, as_batch
-from eexit.models.settings import ModelSettings
+from eexit.models.adapters.checkpoints import Notes, check_channels, check_pixels, find_file, height_and_width
+from eexit.models.backbone import Batch, Hidden, ModelSettings, as_batch
 from eexit.preprocessing import ImageSpec, described
 
 

@@ -1,21 +1,131 @@
-"""What the comparison, the frontier and the grid share: methods measured on the same heads and rows."""
+"""Methods compared on the same role draws, and the main comparison of arXiv 2610.20773 with its plots."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from pydantic import Field
 
-from eexit.design.search import Search
 from eexit.errors import EexitError
+from eexit.methods.baselines import Naive
 from eexit.methods.method import Method
-from eexit.study.arms import Arm, calibrated, row_figures
-from eexit.study.base import Result, Study, Tables
-from eexit.study.estimates import MACRO, interval_table, means_by, paired, samples_of, with_macro, worded
-from eexit.study.heads import Draw, Heads, Shape, at_exits
+from eexit.methods.search import Search
+from eexit.metrics.routed import row_figures
+from eexit.report.page import COLOURS, MARKERS, as_svg, plotting
+from eexit.report.run_page import scale_sizes
+from eexit.study.arms import Arm, calibrated
+from eexit.study.base import Finding, Plot, Result, Study, Tables
+from eexit.study.cells import Draw, SeedOutputs, Shape, at_exits
+from eexit.study.inference import MACRO, interval_table, means_by, paired, samples_of, with_macro, worded
 from eexit.study.options import Count, located
+
+MOST_COLUMNS = 3
+
+
+def styles_of(methods: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Past the last colour, the markers shift by one, so that no two methods look alike."""
+    return {
+        method: {
+            "color": COLOURS[place % len(COLOURS)],
+            "marker": MARKERS[(place + place // len(COLOURS)) % len(MARKERS)],
+        }
+        for place, method in enumerate(dict.fromkeys(methods))
+    }
+
+
+def add_legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> None:
+    handles = [figure.axes[0].plot([], [], linestyle="", **style)[0] for style in styles.values()]
+    figure.legend(handles, list(styles), loc="outside right center")
+
+
+def panels(
+    titles: Sequence[str], draw: Callable[[Axes, int], None], styles: dict[str, dict[str, Any]]
+) -> bytes:
+    columns = min(len(titles), 2 if len(titles) == 4 else MOST_COLUMNS)
+    rows = -(-len(titles) // columns)
+    with plotting(7.5 if columns == 1 else 9, 3.8 if rows == 1 else 2.9 * rows) as figure:
+        for place, title in enumerate(titles):
+            axes = figure.add_subplot(rows, columns, place + 1)
+            axes.set_title(title, fontsize="medium")
+            draw(axes, place)
+        add_legend(figure, styles)
+        return as_svg(figure)
+
+
+def figure_of(rows: pd.DataFrame, metric: str) -> tuple[np.ndarray, np.ndarray]:
+    """One metric's estimates, and the half-widths of their intervals."""
+    chosen = rows[rows["metric"] == metric]
+    return chosen["estimate"].to_numpy(), (chosen["high"] - chosen["estimate"]).fillna(0).to_numpy()
+
+
+def size_against_cost(intervals: pd.DataFrame, title: str) -> bytes:
+    """One cell's methods, each as a point or as a curve through its swept values."""
+    styles = styles_of(intervals["method"])
+
+    def draw(axes: Axes, _: int) -> None:
+        for method, rows in intervals.groupby("method", sort=False):
+            (cost, across), (size, up) = figure_of(rows, "flops_fraction"), figure_of(rows, "set_size")
+            axes.errorbar(cost, size, up, across, linewidth=1, elinewidth=0.6, **styles[method])
+        axes.set(xlabel="share of the full model's FLOPs", ylabel="mean set size")
+        scale_sizes(axes, list(figure_of(intervals, "set_size")[0]))
+
+    return panels([title], draw, styles)
+
+
+def coverage_by_cell(replicates: pd.DataFrame, target: float) -> bytes:
+    """Figure 1: each cell's mean coverage, with the 10th and 90th percentiles over its replicates."""
+    styles, cells = styles_of(replicates["method"]), list(replicates["cell"].unique())
+
+    def draw(axes: Axes, _: int) -> None:
+        for place, (method, rows) in enumerate(replicates.groupby("method", sort=False)):
+            coverage = rows.groupby("cell", sort=False)["coverage"]
+            across = np.arange(len(cells)) + 0.6 * ((place + 0.5) / len(styles) - 0.5)
+            axes.vlines(across, coverage.quantile(0.1), coverage.quantile(0.9), styles[method]["color"])
+            axes.plot(across, coverage.mean(), linestyle="", **styles[method])
+        axes.axhline(target, color="black", linewidth=0.8, linestyle="--")
+        axes.set_xticks(range(len(cells)), cells, rotation=25, ha="right", rotation_mode="anchor")
+        axes.set(ylabel="coverage of the returned set", xlim=(-0.5, len(cells) - 0.5))
+
+    return panels([""], draw, styles)
+
+
+def size_against_exits(intervals: pd.DataFrame) -> bytes:
+    """Figure 3, for one cell: a panel for each calibration size."""
+    styles, sizes = styles_of(intervals["method"]), list(intervals["calibration_rows"].unique())
+
+    def draw(axes: Axes, place: int) -> None:
+        panel = intervals[intervals["calibration_rows"] == sizes[place]]
+        for method, rows in panel.groupby("method", sort=False):
+            axes.errorbar(rows["exits"].unique(), *figure_of(rows, "set_size"), linewidth=1, **styles[method])
+        axes.set(xlabel="exits", ylabel="mean set size", xticks=panel["exits"].unique())
+        scale_sizes(axes, list(figure_of(panel, "set_size")[0]))
+
+    return panels([f"{size:,} calibration rows" for size in sizes], draw, styles)
+
+
+def floors_against_rows(floors: pd.DataFrame) -> bytes:
+    """For one delta: a panel for each cell."""
+    curves = {
+        "mean coverage": "mean_coverage",
+        "delta quantile": "delta_quantile",
+        "Beta floor": "beta_floor",
+        "DKW floor": "dkw_floor",
+    }
+    styles, cells = styles_of(curves), list(floors["cell"].unique())
+
+    def draw(axes: Axes, place: int) -> None:
+        rows = floors[floors["cell"] == cells[place]]
+        for name, column in curves.items():
+            axes.plot(rows["calibration_rows"], rows[column], linewidth=1, **styles[name])
+        axes.set(xlabel="calibration rows", ylabel="coverage")
+
+    return panels(cells, draw, styles)
+
 
 METRICS = ("coverage", "set_size", "flops_fraction", "latency_fraction")
 """Those that get intervals."""
@@ -87,7 +197,7 @@ class PairedStudy(Study):
             with located(f"methods.{point.arm.label}"):
                 point.arm.check(shape, point.calibration_rows, point.exits)
 
-    def measure(self, heads: Heads) -> Tables:
+    def measure(self, heads: SeedOutputs) -> Tables:
         """Where the roles are fixed the bootstrap resamples test rows, so each row's figures are kept too."""
         pieces, measured, searches = list[Tables](), dict[str, Tables](), dict[str, Search]()
         for point in self.points(heads.n_exits, len(heads.outputs["calibration"])):
@@ -132,6 +242,10 @@ def measure_method(method: Method, draws: Iterable[Draw], keep_rows: bool) -> Ta
     for draw in draws:
         rule, claim = calibrated(method, draw)
         figures = row_figures(rule, draw.test)
+        del (
+            figures["exit"],
+            figures["expected_depth"],
+        )  # Cells differ in depth, so the tables give its fraction.
         record = {
             "draw": draw.number,
             "calibrated": claim.method,
@@ -165,3 +279,72 @@ def headline_cells(table: pd.DataFrame) -> list[str]:
     """The macro average if there is one, and otherwise every cell."""
     cells = list(table["cell"].unique())
     return [MACRO] if MACRO in cells else cells
+
+
+METHODS_BY_CELL = 3
+MIRRORED = {
+    "low": "high",
+    "high": "low",
+    "bootstrap_low": "bootstrap_high",
+    "bootstrap_high": "bootstrap_low",
+}
+
+
+class Comparison(PairedStudy):
+    about = "Every method sees the same heads and the same calibration and test rows."
+
+    calibration_rows: Count | None = None
+    macro: bool = True
+    show: tuple[str, ...] = ()
+    """Further columns of means.csv for the page."""
+
+    def points(self, n_exits: int, n_calibration: int) -> Iterator[Point]:
+        return (Point(arm, {}, self.calibration_rows or n_calibration) for arm in self.arms())
+
+    def summarise(self, measured: Tables, cells: pd.DataFrame) -> Sequence[Finding]:
+        summary = self.summary(measured)
+        return [
+            *self.mean_results(summary.means),
+            *self.selection_gaps(summary),
+            *self.plots(measured["replicates"], summary.intervals),
+            *self.interval_results(summary),
+        ]
+
+    def mean_results(self, means: pd.DataFrame) -> list[Result]:
+        by_cell, figures = means[means["cell"] != MACRO], (*METRICS, *self.show)
+        has_macro = len(by_cell) < len(means)
+        shown = shown_means(by_cell, ["cell", "method"], figures)
+        results = [Result("means", "Means by cell", by_cell, shown, folded=has_macro)]
+        if not has_macro:
+            return results
+        coverage = by_cell.groupby("method")["coverage"].agg(least_coverage="min", most_coverage="max")
+        macro = means[means["cell"] == MACRO].drop(columns="cell").join(coverage, on="method")
+        shown = shown_means(macro, ["method"], (*figures, *coverage))
+        return [Result("macro", "Averages over the cells", macro, shown), *results]
+
+    def selection_gaps(self, summary: Summary) -> list[Result]:
+        """Equation (7): how much more often the naive rule misses than the reference."""
+        naive, differences = [arm.label for arm in self.arms() if arm.kind is Naive], summary.differences
+        gaps = differences[differences["method"].isin(naive) & (differences["metric"] == "coverage")]
+        if gaps.empty:
+            return []
+        flipped = {name: -gaps[MIRRORED.get(name, name)] for name in ("estimate", *MIRRORED)}
+        gaps = gaps.assign(metric="selection_gap", **flipped)
+        caption = (
+            f"Selection gaps, with familywise {100 * self.level:g}% intervals: t, then the paper's bootstrap"
+        )
+        return [Result("selection_gaps", caption, gaps, worded(gaps, bootstrap=True))]
+
+    def plots(self, replicates: pd.DataFrame, intervals: pd.DataFrame) -> Iterator[Plot]:
+        first, alpha = list(self.methods)[:METHODS_BY_CELL], self.arms()[0].settings.alpha
+        yield Plot(
+            "coverage",
+            "Mean coverage, with its 10th to 90th percentiles over seeds and draws. The line is the target.",
+            coverage_by_cell(replicates[replicates["method"].isin(first)], 1 - alpha),
+        )
+        for number, cell in enumerate(headline_cells(intervals), 1):
+            yield Plot(
+                f"size_and_cost_{number}",
+                "Lower and further left is better, among methods that reach the target coverage.",
+                size_against_cost(intervals[intervals["cell"] == cell], cell),
+            )

@@ -9,15 +9,15 @@ import pandas as pd
 from eexit.conformal.floors import beta_floor, dkw_floor
 from eexit.conformal.ranks import conformal_rank
 from eexit.errors import EexitError
+from eexit.methods.diagnostics import theorem_2
 from eexit.methods.pathwise import Pathwise, PathwiseRule
-from eexit.metrics.diagnostics import theorem_2
 from eexit.report.page import Paragraph
 from eexit.study.arms import Arm, calibrated
 from eexit.study.base import Finding, Plot, Result, Study, Tables
-from eexit.study.estimates import means_by
-from eexit.study.heads import Draw, Heads, Shape
+from eexit.study.cells import Draw, SeedOutputs, Shape
+from eexit.study.inference import means_by
 from eexit.study.options import Count, Rising, Share
-from eexit.study.paper1.drawing import floors_against_rows
+from eexit.study.paper1.paired import floors_against_rows
 
 ROUNDING = 1e-9
 PATH_COST_COLUMNS = (
@@ -62,7 +62,7 @@ class Floors(PathStudy):
     def check(self, shape: Shape) -> None:
         self.arm().check(shape, self.calibration_rows[0])
 
-    def measure(self, heads: Heads) -> Tables:
+    def measure(self, heads: SeedOutputs) -> Tables:
         method, frames = self.arm().designed(heads, self.calibration_rows[0]), []
         assert isinstance(method, Pathwise)
         scores = method.terminal_scores(heads.pool).sort().values.numpy()
@@ -128,7 +128,7 @@ class PathCost(PathStudy):
             raise EexitError("The slopes are estimated on the design role, and there is none.")
         self.arm().check(shape, shape.rows["calibration"])
 
-    def measure(self, heads: Heads) -> Tables:
+    def measure(self, heads: SeedOutputs) -> Tables:
         method = self.arm().designed(heads, len(heads.outputs["calibration"]))
         assert isinstance(method, Pathwise)
         return {
@@ -146,7 +146,7 @@ class PathCost(PathStudy):
         return [Result("means", "Means over seeds and draws", means, shown), Paragraph(held)]
 
 
-def path_cost(method: Pathwise, heads: Heads, draw: Draw) -> dict[str, Any]:
+def path_cost(method: Pathwise, heads: SeedOutputs, draw: Draw) -> dict[str, Any]:
     rule, claim = calibrated(method, draw)
     assert isinstance(rule, PathwiseRule) and claim.rank and heads.design is not None
     outputs = {"design": heads.design, "calibration": draw.calibration, "test": draw.test}

@@ -1,29 +1,29 @@
-"""One exit rule on one seed's roles: where rows stop, the gap, and every bound with whether it holds."""
+"""What the studies of arXiv 2604.15764 share: one exit rule tried on one seed, and means over seeds."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from pandas import DataFrame
+import numpy as np
+from pandas import DataFrame, Series
 from pydantic import Field
 
 from eexit.bounds import published
-from eexit.bounds.results import Complexity, Observed, Result, as_published
+from eexit.bounds.published import tightness
+from eexit.bounds.results import Complexity, Observed, PublishedResult, as_published
 from eexit.conformal.outputs import ExitOutputs
-from eexit.design import design_method
 from eexit.errors import EexitError
-from eexit.jobs.error_bounds import observe, route_role, scheduled
 from eexit.methods.base import Rule
-from eexit.methods.label_rules import ExitRule, calibration_choices
-from eexit.methods.label_settings import ExitRuleSettings
-from eexit.methods.label_signals import ROUTERS
-from eexit.methods.settings import MethodSettings
-from eexit.methods.signals import Entropy
+from eexit.methods.search import design_method
+from eexit.methods.settings import ExitRuleSettings, MethodSettings
+from eexit.methods.signals import ROUTERS, Entropy
+from eexit.metrics.error_bounds import observe, route_role, scheduled
 from eexit.metrics.routed import measure
-from eexit.study.base import Study, Tables
-from eexit.study.heads import Heads, Shape
+from eexit.study.base import Result, Study, Tables
+from eexit.study.cells import SeedOutputs, Shape
+from eexit.study.inference import paired_tests, t_intervals
 from eexit.study.options import Share
 
 
@@ -37,13 +37,16 @@ class Trial:
     complexity: Complexity
     delta: float
 
-    def results(self, role: str) -> list[Result]:
+    def results(self, role: str) -> list[PublishedResult]:
         """The paper's results on a role, then Clopper-Pearson's bound wherever that holds."""
         seen = self.seen[role]
         results = as_published(seen, scheduled(self.complexity, self.rule, role), self.delta)
         if isinstance(seen.proven, str):
             return results
-        return [*results, Result("clopper_pearson", role, seen.proven - seen.error, seen.proven, True, None)]
+        return [
+            *results,
+            PublishedResult("clopper_pearson", role, seen.proven - seen.error, seen.proven, True, None),
+        ]
 
     def figures(self) -> dict[str, Any]:
         """The paper's protocol: depths on the test rows, and the bound's term from the calibration rows."""
@@ -80,11 +83,11 @@ class ExitRuleStudy(Study):
         if "train" not in shape.rows:
             raise EexitError("The gap needs the train role's outputs. Add train_logits and train_labels.")
         for name, rule in self.rules().items():
-            rule.check()
+            rule.check_selection()
             if (rule.selection == "validation" or rule.signal in ROUTERS) and "design" not in shape.rows:
                 raise EexitError(f"The rule {name} needs a design role. Add design_logits and design_labels.")
 
-    def measure(self, heads: Heads) -> Tables:
+    def measure(self, heads: SeedOutputs) -> Tables:
         rows = [{"rule": name} | self.trial(heads, rule).figures() for name, rule in self.rules().items()]
         return {"seeds": DataFrame(rows)}
 
@@ -96,15 +99,14 @@ class ExitRuleStudy(Study):
             return replace(rule, threshold=threshold * self.binary_scale)
         return replace(rule, candidates=rule.candidates and [self.binary_scale * c for c in rule.candidates])
 
-    def trial(self, heads: Heads, given: ExitRuleSettings) -> Trial:
+    def trial(self, heads: SeedOutputs, given: ExitRuleSettings) -> Trial:
         outputs, calibration = heads.outputs, heads.outputs["calibration"]
         settings = MethodSettings(
             method="exit_rule", delta=self.delta, exit_rule=self.scaled(given, calibration.n_labels)
         )
         method = design_method(settings, heads.design, heads.n_exits, len(calibration))
-        assert isinstance(method, ExitRule)
-        rule, claim = replace(method, train=outputs["train"]).calibrate(calibration)
-        choices = calibration_choices(method, calibration.n_labels)
+        rule, claim = method.with_roles(outputs.get("train"), outputs.get("design")).certify(calibration)
+        choices = method.calibration_choices(calibration.n_labels)
         keys = {role: rows.rows.keys for role, rows in outputs.items()}
         sizes = {"calibration": len(calibration), "train": heads.n_train or len(outputs["train"])}
         seen = {
@@ -115,3 +117,82 @@ class ExitRuleStudy(Study):
         }
         complexity = heads.complexity or Complexity()
         return Trial(rule, claim.details["setting"], outputs["test"], seen, complexity, self.delta)
+
+
+SPREAD = ("threshold", "test_error", "excess_error", "gap", "term")
+PLUS_MINUS = "\N{NO-BREAK SPACE}±\N{NO-BREAK SPACE}"
+TERM = (
+    "The gap is the test error less the train error. The term is what equation (8) adds to the error on the "
+    "calibration rows, and tightness is the mean term over the mean gap, where that is positive. A certified "
+    "term bounds the error from the calibration error. It does not bound the gap."
+)
+TESTS = "Paired t-tests over seeds, with Bonferroni over this table's rows"
+
+
+def over_seeds(seeds: DataFrame, by: Sequence[str]) -> DataFrame:
+    """Each figure's mean, some standard deviations, and tightness. Certified means for every seed."""
+    groups = seeds.drop(columns="seed").groupby(list(by), sort=False)
+    deviations = groups[[name for name in SPREAD if name in seeds]].std().add_suffix("_deviation")
+    means = groups.mean(numeric_only=True).assign(certified=groups["certified"].all())
+    means["tightness"] = list(map(tightness, means["term"], means["gap"]))
+    return means.join(deviations).reset_index()
+
+
+def with_deviation(table: DataFrame, column: str, scale: float, places: int) -> list[str]:
+    """As the paper prints it: the mean, and the standard deviation over seeds if there is one."""
+    deviations = table.get(f"{column}_deviation", Series(np.nan, table.index))
+    return [
+        f"{scale * mean:z.{places}f}"
+        + ("" if np.isnan(deviation) else f"{PLUS_MINUS}{scale * deviation:.{places}f}")
+        for mean, deviation in zip(table[column], deviations, strict=True)
+    ]
+
+
+def percent(table: DataFrame, column: str) -> list[str]:
+    return with_deviation(table, column, 100, 1)
+
+
+def decimals(values: Series, places: int = 2) -> list[str]:
+    return ["" if np.isnan(value) else f"{value:.{places}f}" for value in values]
+
+
+def status(table: DataFrame) -> Series:
+    return table["certified"].map({True: "certified", False: "NOT CERTIFIED"})
+
+
+def gap_columns(table: DataFrame) -> dict[str, Sequence[str] | Series]:
+    """The columns that Tables IV and VI share."""
+    return {
+        "Threshold": decimals(table["threshold"]),
+        "E[D]": decimals(table["expected_depth"], 1),
+        "H(D)": decimals(table["exit_entropy"]),
+        "Test error, %": percent(table, "test_error"),
+        "Gap, %": percent(table, "gap"),
+        "Term, %": percent(table, "term"),
+        "Status": status(table),
+        "Tightness": decimals(table["tightness"]),
+    }
+
+
+def against(seeds: DataFrame, baseline: str, figures: Sequence[str]) -> dict[tuple[str, str], np.ndarray]:
+    """By cell and comparison, [seeds]: each other rule's figure less the baseline rule's."""
+    differences = {}
+    for cell, rows in seeds.groupby("cell", sort=False):
+        for figure in figures:
+            wide = rows.pivot(index="seed", columns="rule", values=figure)
+            for rule in (rule for rule in rows["rule"].unique() if rule != baseline):
+                name = f"{figure.replace('_', ' ')}: {rule} less {baseline}"
+                differences[str(cell), name] = (wide[rule] - wide[baseline]).to_numpy()
+    return differences
+
+
+def tested(differences: Mapping[tuple[str, str], np.ndarray], level: float) -> Result:
+    tests, intervals = paired_tests(differences), t_intervals(differences, level)
+    rows = [
+        {"cell": key[0], "comparison": key[1]}
+        | asdict(tests[key])
+        | {"low": intervals[key].low, "high": intervals[key].high}
+        for key in differences
+    ]
+    columns = ["cell", "comparison", "difference", "low", "high", "t", "p", "adjusted_p", "cohens_d"]
+    return Result("tests", TESTS, DataFrame(rows, columns=columns), folded=True)

@@ -1,0 +1,1 @@
+"""Generation that skips layers: decoding, and preparing and certifying it for a run."""

@@ -1,1 +1,0 @@
-"""Whole jobs, one for each command, callable from Python."""

@@ -1,1 +1,0 @@
-"""The jobs of a language model's run."""

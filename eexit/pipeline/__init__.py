@@ -1,0 +1,1 @@
+"""The jobs, each written once over a task: fit, certify, recalibrate, evaluate and export."""

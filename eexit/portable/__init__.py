@@ -1,1 +1,0 @@
-"""The part of serving that needs no torch: reading a caller's rows, and running an export."""

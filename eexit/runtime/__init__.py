@@ -1,1 +1,0 @@
-"""Running a certified model. Nothing here imports Lightning, datasets or wandb."""

@@ -1,1 +1,0 @@
-"""Writing a model and its rule as the ONNX graphs that `eexit.portable` runs."""

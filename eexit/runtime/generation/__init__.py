@@ -1,1 +1,0 @@
-"""Generation that skips layers. Nothing is imported here, so that `settings` stays light."""

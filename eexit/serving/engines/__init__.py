@@ -1,0 +1,134 @@
+"""Engines: ways to compute one model. Each has its own arithmetic, and so its own threshold.
+
+This module says what the scheduler asks of an engine. It needs no torch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from eexit.errors import EexitError
+from eexit.inputs import Input, InputKind
+
+
+@dataclass(frozen=True)
+class InputRows:
+    """Rows that have yet to enter the model."""
+
+    ids: list[int]
+    """Their numbers, in the order of arrival."""
+    inputs: list[Input]
+    tokens: Sequence[Any]
+    """The inputs as `Engine.tokenised` gave them."""
+    groups: list[str] | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, places: slice | Sequence[int]) -> Self:
+        kept = range(len(self))[places] if isinstance(places, slice) else places
+        parts = (self.ids, self.inputs, self.tokens, self.groups)
+        selected: list[Any] = [None if part is None else [part[at] for at in kept] for part in parts]
+        return type(self)(*selected)
+
+
+class ActiveRows(Protocol):
+    """Rows between two stages, in whatever form their engine keeps them."""
+
+    @property
+    def ids(self) -> Any: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Self: ...
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The answers of some rows that stopped at one exit."""
+
+    ids: NDArray[np.int64]
+    sets: NDArray[np.bool_]
+    labels: NDArray[np.int64]
+    depth: int
+
+
+@dataclass(frozen=True)
+class StageResult:
+    """What one stage made of a batch."""
+
+    stopped: Sequence[Stopped]
+    running: ActiveRows | None
+    confidences: ArrayLike | None = None
+    """Of every row of the batch, at the first stage of a call that is monitored."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """How one call's rows are served."""
+
+    policy: Any
+    """From `Predictor.policy`."""
+    batch_size: int
+    monitored: bool = False
+
+
+class Engine(ABC):
+    """Computes a model in stages, each of which ends at an exit where rows may stop.
+
+    It keeps nothing about a call, so threads may share it. A row that it cannot answer is refused with an
+    EexitError, and the scheduler then finds that row and goes on with the others.
+    """
+
+    name: str
+    precision: str
+    kind: InputKind
+    loading_threads = 1
+    """How many batches may be loaded ahead, each in a thread."""
+
+    @abstractmethod
+    def n_stages(self, call: Call) -> int: ...
+
+    @abstractmethod
+    def tokenised(self, inputs: Sequence[Input]) -> Sequence[Any]:
+        """Stand-ins for the inputs, which the other methods take without tokenising again."""
+
+    @abstractmethod
+    def count_truncated(self, tokens: Sequence[Any]) -> int: ...
+
+    @abstractmethod
+    def first_costs(self, tokens: Sequence[Any]) -> ArrayLike:
+        """[rows]: the FLOPs up to the first exit, by which a monitor follows the rows' sizes."""
+
+    @abstractmethod
+    def batches(self, rows: InputRows, call: Call) -> Sequence[Sequence[int]]:
+        """The places of the rows that enter together."""
+
+    @abstractmethod
+    def load(self, rows: InputRows) -> Any:
+        """Pad or decode one batch. Another thread may call this."""
+
+    @abstractmethod
+    def enter(self, rows: InputRows, loaded: Any, call: Call) -> ActiveRows:
+        """The batch, ready for the first stage."""
+
+    @abstractmethod
+    def advance(self, position: int, parts: Sequence[Any], call: Call) -> StageResult:
+        """Run one stage on these `ActiveRows` together. At the last stage every row stops."""
+
+    @abstractmethod
+    def room(self, queue: Sequence[Any], call: Call) -> tuple[int, bool]:
+        """How many of the waiting rows may run together, and whether no later row could join."""
+
+    def computing(self) -> AbstractContextManager[Any]:
+        """The block in which `enter` and `advance` are called."""
+        return nullcontext()
+
+
+def not_finite(row: int) -> EexitError:
+    return EexitError(f"Input {row} gives NaN or infinite logits, so it has no set.")

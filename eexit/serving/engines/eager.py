@@ -1,0 +1,276 @@
+"""The eager engines: plain PyTorch in float32, and with the backbone in bfloat16."""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from eexit.conformal.exchangeability import confidence
+from eexit.conformal.outputs import Rows
+from eexit.devices import evaluating, serving
+from eexit.inputs import Input, input_key, probe_inputs
+from eexit.methods.base import Answer, Rule, State, select
+from eexit.metrics.routed import drift_scores
+from eexit.models.backbone import Backbone, Batch, Hidden
+from eexit.models.flops import FlopsModel
+from eexit.models.model import MultiExitModel, length_batches
+from eexit.models.outputs import loading_threads
+from eexit.run import DEFAULT_ENGINE
+from eexit.run.certificate import LOGITS, Arithmetic
+from eexit.run.folder import Run
+from eexit.run.logits import read_outputs
+from eexit.serving.engines import ActiveRows, Call, Engine, InputRows, StageResult, Stopped, not_finite
+
+PADDING_PER_THREAD, LEAST_PADDING = 32, 64
+"""In tokens. Running a block once more costs a CPU about as much as this many tokens do."""
+
+
+@dataclass(frozen=True)
+class ActiveBatch:
+    """Rows between two stages."""
+
+    ids: Tensor
+    hidden: Hidden
+    state: State
+    logits: Tensor | None = None
+    """The last exit's, where the next head builds on them."""
+
+    def __len__(self) -> int:
+        return len(self.hidden)
+
+    def __getitem__(self, rows: Tensor | slice) -> Self:
+        logits = None if self.logits is None else self.logits[rows]
+        return type(self)(self.ids[rows], self.hidden.select(rows), select(self.state, rows), logits)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        state = {name: torch.cat([part.state[name] for part in parts]) for name in parts[0].state}
+        logits = [part.logits for part in parts if part.logits is not None]
+        ids, hidden = torch.cat([part.ids for part in parts]), Hidden.join([part.hidden for part in parts])
+        return cls(ids, hidden, state, torch.cat(logits) if logits else None)
+
+
+class EagerEngine(Engine):
+    """Runs every model and rule on every device. A new engine for torch models is a subclass of it.
+
+    Args:
+        model: In eval mode and on its device. The engine never changes it. One that it cannot compute is
+            refused with an EexitError.
+    """
+
+    name = DEFAULT_ENGINE
+    precision = "float32"
+    rounding = 1e-3
+    """How far the batch, the device or a library may move the difference between two logits."""
+    tolerance = 2e-3
+    """How far its probe logits may be from those that it was calibrated with, as a share of the largest."""
+    device_type: ClassVar[str | None] = None
+    """The only kind of device that it runs on, if there is one."""
+    most_tokens = math.inf
+    """In one batch, padding included."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.device = model.device
+        self.kind = model.kind
+        self.loading_threads = loading_threads(model)
+
+    @classmethod
+    def unavailable(cls, device: torch.device, rule: Rule | None = None) -> str | None:
+        """Why it cannot run here, as a clause such as "Triton is not installed"; None if it can."""
+        if cls.device_type in (None, device.type):
+            return None
+        return "it runs on the CPU only" if cls.device_type == "cpu" else "it needs a CUDA GPU"
+
+    @classmethod
+    def arithmetic(cls, device: torch.device) -> Arithmetic:
+        return Arithmetic(engine=cls.name, precision=cls.precision, device=device.type, rounding=cls.rounding)
+
+    def logits(self, inputs: Sequence[Input]) -> Tensor:
+        """[rows, exits, labels], float32 on the CPU: one batch, in the arithmetic that it serves in."""
+        with evaluating(self.model), serving(self.device):
+            return self.model(self.model.on_device(inputs)).cpu()
+
+    def probe(self) -> Tensor:
+        """The logits of two fixed inputs, by which a later load knows the same arithmetic."""
+        return self.logits(probe_inputs(self.kind))
+
+    def served_probe(self) -> Tensor:
+        """The probe's logits by the steps that serve rows, which must agree with `logits`."""
+        inputs = probe_inputs(self.kind)
+        with self.computing():
+            hidden = self.embed(self.model.on_device(inputs))
+            batch, path = ActiveBatch(torch.arange(len(inputs)), hidden, {}), []
+            for stop in range(len(self.model.depths)):
+                batch, logits = self.run_blocks(batch, stop - 1, stop)
+                path.append(logits.cpu())
+        return torch.stack(path, 1)
+
+    def monitor_scores(self, run: Run) -> ArrayLike:
+        """The calibration rows' scores at the first scheduled exit, which every row reaches."""
+        return drift_scores(read_outputs(run.folder / LOGITS)[0]["calibration"].main, run.rule.schedule[:1])
+
+    def n_stages(self, call: Call) -> int:
+        return len(call.policy.schedule)
+
+    def tokenised(self, inputs: Sequence[Input]) -> Sequence[Any]:
+        return self.model.tokenised(inputs)
+
+    def count_truncated(self, tokens: Sequence[Any]) -> int:
+        return self.model.count_truncated(tokens)
+
+    @cached_property
+    def flops(self) -> FlopsModel:
+        return FlopsModel(self.model)
+
+    def first_costs(self, tokens: Sequence[Any]) -> ArrayLike:
+        return self.flops.costs(self.model.lengths(tokens)).backbone[:, 0]
+
+    def batches(self, rows: InputRows, call: Call) -> Sequence[Sequence[int]]:
+        if len(rows) <= call.batch_size:
+            return [range(len(rows))]
+        return [batch.tolist() for batch in length_batches(self.model.lengths(rows.tokens), call.batch_size)]
+
+    def load(self, rows: InputRows) -> Batch:
+        batch = self.model.prepare(rows.tokens)
+        return (
+            {name: value.pin_memory() for name, value in batch.items()}
+            if self.device.type == "cuda"
+            else batch
+        )
+
+    def known(self, rows: InputRows) -> Rows:
+        """What a rule may know of these rows."""
+        return Rows(torch.tensor([input_key(value) for value in rows.inputs]), rows.groups)
+
+    def enter(self, rows: InputRows, loaded: Batch, call: Call) -> ActiveRows:
+        state = call.policy.start(self.known(rows))
+        pinned = self.device.type == "cuda"
+        batch = {name: value.to(self.device, non_blocking=pinned) for name, value in loaded.items()}
+        return ActiveBatch(torch.tensor(rows.ids), self.embed(batch), state)
+
+    def embed(self, batch: Batch) -> Hidden:
+        return self.model.backbone.embed(batch)
+
+    def run_blocks(self, batch: ActiveBatch, start: int, stop: int) -> tuple[ActiveBatch, Tensor]:
+        """Take a batch from after exit `start`, or from -1, to exit `stop`. Also gives that exit's logits."""
+        hidden, logits = self.model.advance(batch.hidden, batch.logits, start, stop)
+        return ActiveBatch(
+            batch.ids, hidden, batch.state, logits if self.model.heads.chained else None
+        ), logits
+
+    def advance(self, position: int, parts: Sequence[ActiveBatch], call: Call) -> StageResult:
+        rule: Rule = call.policy
+        start, stop = (-1, *rule.schedule)[position : position + 2]
+        batch, logits = self.run_blocks(ActiveBatch.join(parts), start, stop)
+        logits = logits.cpu()
+        if not np.isfinite(logits.numpy()).all():  # One pass, where torch makes five.
+            raise not_finite(int(batch.ids[~logits.isfinite().all(-1)][0]))
+        state, stops = rule.advance(batch.state, position, logits)
+        batch = ActiveBatch(batch.ids, batch.hidden, state, batch.logits)
+        confidences = confidence(logits) if call.monitored and position == 0 else None
+        depth, stopping = self.model.depths[stop], sum(stops.tolist())
+        if stopping == len(batch):
+            return StageResult([stopped(batch.ids, rule.answer(state), depth)], None, confidences)
+        if not stopping:
+            return StageResult([], batch, confidences)
+        answer = rule.answer(select(state, stops))
+        return StageResult([stopped(batch.ids[stops], answer, depth)], batch[~stops], confidences)
+
+    def room(self, queue: Sequence[ActiveBatch], call: Call) -> tuple[int, bool]:
+        """Later rows do not join a batch if they would add too much padding to it."""
+        on_cpu = max(LEAST_PADDING, PADDING_PER_THREAD * torch.get_num_threads())
+        most_padding = on_cpu if self.device.type == "cpu" else math.inf
+        rows = padding = tokens = 0
+        for part in queue:
+            longer = max(tokens, 0 if part.hidden.lengths is None else part.hidden.values.shape[1])
+            padding += rows * (longer - tokens)
+            if padding > most_padding or (rows and (rows + len(part)) * longer > self.most_tokens):
+                return min(rows, call.batch_size), True
+            rows += len(part)
+            tokens = longer
+        return min(rows, call.batch_size), rows >= call.batch_size
+
+    def computing(self) -> AbstractContextManager[Any]:
+        return inferring(self.device)
+
+
+@contextmanager
+def inferring(device: torch.device) -> Iterator[None]:
+    with serving(device), torch.inference_mode():
+        yield
+
+
+def stopped(ids: Tensor, answer: Answer, depth: int) -> Stopped:
+    return Stopped(ids.numpy(), answer.sets.numpy(), answer.label.numpy(), depth)
+
+
+class Bf16Backbone(Backbone):
+    """A bfloat16 copy of a backbone, which takes float32 inputs and gives float32 features."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__()
+        self.inner = copy.deepcopy(backbone).bfloat16().eval()
+        self.modality, self.n_blocks = backbone.modality, backbone.n_blocks
+        self.wide = (backbone,)  # For pooling. The tuple keeps it out of the module tree.
+
+    def prepare(self, inputs: Sequence[Any]) -> Batch:
+        return self.inner.prepare(inputs)
+
+    def tokenised(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self.inner.tokenised(inputs)
+
+    def lengths(self, inputs: Sequence[Any]) -> list[int]:
+        return self.inner.lengths(inputs)
+
+    def count_truncated(self, inputs: Sequence[Any]) -> int:
+        return self.inner.count_truncated(inputs)
+
+    def embed(self, batch: Batch) -> Hidden:
+        return self.inner.embed(narrowed(batch))
+
+    def block(self, index: int, hidden: Hidden) -> Tensor:
+        return self.inner.block(index, hidden)
+
+    def pool(self, index: int, hidden: Hidden) -> Tensor:
+        return self.wide[0].pool(index, Hidden(hidden.values.float(), hidden.lengths))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.inner(narrowed(batch)).float()
+
+
+def narrowed(batch: Batch) -> Batch:
+    return {name: value.bfloat16() if value.is_floating_point() else value for name, value in batch.items()}
+
+
+def in_bfloat16(model: MultiExitModel) -> MultiExitModel:
+    """The same heads on a bfloat16 copy of the backbone."""
+    return copy.deepcopy(model, {id(model.backbone): Bf16Backbone(model.backbone)}).eval()
+
+
+class EagerBf16(EagerEngine):
+    """The backbone runs in bfloat16. Pooling, heads and scores keep their precision."""
+
+    name = "eager-bf16"
+    precision = "bfloat16"
+    rounding = 5e-2
+    tolerance = 2e-2
+
+    def __init__(self, model: MultiExitModel) -> None:
+        super().__init__(in_bfloat16(model))
+
+    @classmethod
+    def unavailable(cls, device: torch.device, rule: Rule | None = None) -> str | None:
+        if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+            return "this GPU has no bfloat16"
+        return None

@@ -1,0 +1,178 @@
+"""Writing a model as ONNX stages, with a calibrated rule traced into the end of each."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from eexit.conformal.outputs import Rows
+from eexit.errors import EexitError
+from eexit.inputs import probe_inputs
+from eexit.methods.base import Rule, State
+from eexit.methods.routing import route
+from eexit.models import Hidden, MultiExitModel
+from eexit.models.backbone import StoredBackbone
+from eexit.models.model import agree
+from eexit.models.storage import probe_logits
+from eexit.preprocessing import Arrays
+from eexit.run.certificate import START, TOKENIZER
+from eexit.run.writing import stored_rule
+from eexit.serving.engines.onnx import NEXT, Graph, OnnxBatch, OnnxEngine, run_graph
+from eexit.serving.engines.onnx.tracing import Named, in_int8, trace_graph
+
+EXAMPLE_ROWS = 3
+
+
+def stage(model: MultiExitModel, start: int, stop: int, last: bool, values: Named) -> Named:
+    """From just after exit `start` to exit `stop`. No row is padded, so `Hidden` needs no lengths."""
+    if start < 0:
+        unpadded = {"attention_mask": torch.ones_like(values["input_ids"])} if "input_ids" in values else {}
+        values = {"hidden": model.backbone.embed(values | unpadded).values}
+    hidden, logits = model.advance(Hidden(values["hidden"]), values.get("logits"), start, stop)
+    return {"logits": logits} if last else {"logits": logits, "hidden": hidden.values}
+
+
+def write_stages(folder: Path, model: MultiExitModel, schedule: Sequence[int], int8: bool) -> dict[str, Any]:
+    """Write graphs that end at the logits, and return the part of the manifest that `OnnxEngine` reads."""
+    manifest: dict[str, Any] = write_preprocessing(folder, model) | {"stages": []}
+    converted, text = in_int8(model) if int8 else model, model.kind != "image"
+    values = model.prepare(probe_inputs(model.kind)[1:] * EXAMPLE_ROWS)
+    values.pop("attention_mask", None)
+    for start, stop in tqdm(list(pairwise((-1, *schedule))), desc="export", leave=False, disable=None):
+        function = partial(stage, converted, start, stop, stop == schedule[-1])
+        graph, values = trace_graph(function, values, converted, text)
+        if not model.heads.chained:
+            del values["logits"]
+        name = f"stage_{len(manifest['stages']) + 1:02}.onnx"
+        save(graph, folder / name)
+        manifest["stages"].append({"file": name, "blocks": model.depths[stop]})
+    if not int8:
+        found = OnnxEngine(folder, manifest).logits(probe_inputs(model.kind), 1)
+        if not agree(torch.from_numpy(found), probe_logits(model)[:, list(schedule)]):
+            raise EexitError("The ONNX graphs do not reproduce the model's logits.")
+    return manifest
+
+
+def save(graph: onnx.ModelProto, path: Path) -> None:
+    if sum(len(weight.raw_data) for weight in graph.graph.initializer) >= onnx.checker.MAXIMUM_PROTOBUF:
+        raise EexitError("One stage holds more than the 2 GiB of an ONNX file. Schedule more exits.")
+    onnx.save(graph, path)
+
+
+def write_preprocessing(folder: Path, model: MultiExitModel) -> dict[str, Any]:
+    backbone: Any = model.backbone
+    if not isinstance(model.backbone, StoredBackbone):
+        raise EexitError("A backbone of your own prepares its inputs in code, which an export cannot hold.")
+    if model.kind == "image":
+        return {"kind": model.kind, "image": asdict(backbone.spec)}
+    backbone.preprocessor.tokenizer.save(str(folder / TOKENIZER))
+    return {"kind": model.kind, "text": asdict(backbone.preprocessor.spec)}
+
+
+STATE, EXIT_LOGITS = "state.", "exit_logits"
+CHECKED_ROWS = 256
+
+
+def check_exportable(rule: Rule) -> None:
+    """A draw is a hash of the input, which no graph can compute."""
+    if rule.randomised:
+        raise EexitError(
+            "This run's rule makes random draws, which an export cannot. Recalibrate it with no randomised "
+            "score, continuation or method."
+        )
+
+
+def named(state: State) -> Named:
+    return {STATE + name: value for name, value in state.items()}
+
+
+def exit_test(rule: Rule, position: int, values: Named) -> Named:
+    if "budget" in values:
+        rule = rule.model_copy(update={"budget": values["budget"]})
+    state = {name.removeprefix(STATE): value for name, value in values.items() if name.startswith(STATE)}
+    state, stop = rule.advance(state, position, values[EXIT_LOGITS])
+    answer, last = rule.answer(state), position + 1 == len(rule.schedule)
+    results = {"stop": stop, "sets": answer.sets, "label": answer.label}
+    return results if last else results | named(state)
+
+
+def first_values(rule: Rule, rows: Rows) -> Named:
+    budget = torch.full((len(rows),), getattr(rule, "budget", 1), dtype=torch.int32)
+    return named(rule.start(rows)) | ({"budget": budget} if rule.free_budget else {})
+
+
+def trace_rule(rule: Rule, logits: Tensor) -> list[onnx.ModelProto]:
+    values, graphs = first_values(rule, rule.example_rows(EXAMPLE_ROWS)), []
+    for position, exit_index in enumerate(rule.schedule):
+        example = values | {EXIT_LOGITS: logits[:1, exit_index].repeat(EXAMPLE_ROWS, 1)}
+        graph, results = trace_graph(partial(exit_test, rule, position), example)
+        values |= {name: value for name, value in results.items() if name.startswith(STATE)}
+        graphs.append(graph)
+    return graphs
+
+
+def check_graphs(graphs: list[onnx.ModelProto], rule: Rule, logits: Tensor) -> None:
+    """Refuse graphs that decide otherwise than the rule. Noise keeps the rows off the threshold itself."""
+    logits = logits + 0.01 * torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
+    rows = rule.example_rows(len(logits))
+    expected = route(rule, logits, rows)
+
+    def step(graph: Graph, exit_index: int, values: Arrays) -> Arrays:
+        own = values["path"][:, exit_index]
+        return graph(values | {EXIT_LOGITS: own, "logits": own})
+
+    values = {name: value.numpy() for name, value in (first_values(rule, rows) | {"path": logits}).items()}
+    batch: Any = OnnxBatch(np.arange(len(logits)), values)
+    for graph, exit_index in zip(graphs, rule.schedule, strict=True):
+        result = run_graph(
+            partial(step, Graph(graph.SerializeToString(), threads=1), exit_index), exit_index, batch
+        )
+        for part in result.stopped:
+            pairs = ((part.sets, expected.sets), (part.labels, expected.label), (part.depth, expected.exit))
+            if not all(np.all(found == wanted.numpy()[part.ids]) for found, wanted in pairs):
+                raise EexitError(
+                    "The ONNX graphs do not reproduce this run's rule, as when many scores tie at its "
+                    "threshold. Recalibrate it with another --score."
+                )
+        if (batch := result.running) is None:
+            return
+
+
+def append(stage: onnx.ModelProto, test: onnx.ModelProto) -> onnx.ModelProto:
+    """The stage, with the exit test reading its logits."""
+    test = onnx.compose.add_prefix(test, "rule/", rename_inputs=False, rename_outputs=False)
+    stage.graph.node.append(onnx.helper.make_node("Identity", [NEXT + "logits"], [EXIT_LOGITS]))
+    stage.graph.node.extend(test.graph.node)
+    stage.graph.initializer.extend(test.graph.initializer)
+    stage.graph.input.extend(each for each in test.graph.input if each.name != EXIT_LOGITS)
+    stage.graph.output.extend(test.graph.output)
+    return stage
+
+
+def add_rule(folder: Path, manifest: dict[str, Any], rule: Rule, logits: Tensor) -> dict[str, Any]:
+    """Put the rule into the written stages, and return its part of the manifest.
+
+    `logits` [rows, exits, labels] only check the result.
+    """
+    graphs = trace_rule(rule, logits)
+    check_graphs(graphs, rule, logits[:CHECKED_ROWS])
+    for stage, graph in zip(manifest["stages"], graphs, strict=True):
+        save(append(onnx.load(folder / stage["file"]), graph), folder / stage["file"])
+    arrays: dict[str, Any] = {
+        name: value.numpy() for name, value in named(rule.start_of_each_group()).items()
+    }
+    np.savez(folder / START, **arrays)
+    return {
+        "budget": getattr(rule, "budget", None),
+        "free_budget": rule.free_budget,
+        "groups": rule.groups,
+        "rule": stored_rule(rule)["rule"],
+    }

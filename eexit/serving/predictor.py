@@ -1,0 +1,210 @@
+"""The certified predictor, for every kind of folder and every engine. It needs no torch."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from numpy.typing import ArrayLike
+
+from eexit.conformal.exchangeability import LEVEL, DriftMonitor
+from eexit.data.rows import Columns
+from eexit.errors import EexitError
+from eexit.run import DEFAULT_ENGINE, KINDS
+from eexit.run.certificate import Certificate, read_certificate
+from eexit.serving.engines import Call
+from eexit.serving.rows import Given, OnError, Prediction, as_rows, check_size, is_one_input, read_ahead
+from eexit.serving.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    import torch
+
+    from eexit.models import Backbone
+    from eexit.run.folder import Run
+    from eexit.serving.engines.eager import EagerEngine
+
+logger = logging.getLogger("eexit")
+
+COUNTING = threading.Lock()
+
+
+class Predictor:
+    """Gives each row a set of labels, running only the blocks that the row needs.
+
+    It pickles, and threads may share it. `eexit.load` makes one.
+
+    Attributes:
+        certificate: That of the engine in use, which it names.
+        labels: The names that sets are made of.
+        columns: Where a table keeps the inputs.
+        truncated: How many texts so far were cut to the model's length.
+    """
+
+    def __init__(self, run: "Run", engine: "EagerEngine") -> None:
+        self.run = run
+        self.start(engine, run.certificate, run.label_names, run.columns, run.folder)
+
+    def start(
+        self, engine: Any, certificate: Certificate, labels: Sequence[str], columns: Columns, folder: Path
+    ) -> None:
+        self.engine = engine
+        self.certificate = certificate
+        self.labels = labels
+        self.columns = columns
+        self.folder = folder
+        self.truncated = 0
+        if not certificate.certified:
+            logger.warning("%s is not certified. %s", folder, certificate.statement)
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def model(self) -> Any:
+        """The torch module, on an engine that has one."""
+        return getattr(self.engine, "model", None)
+
+    def policy(self, changes: Mapping[str, Any]) -> Any:
+        """When rows stop, after a caller's changes. It refuses those that the guarantee does not survive."""
+        return self.run.rule.under(changes)
+
+    def monitor_scores(self) -> ArrayLike:
+        """The calibration rows' scores, which a monitor compares later rows with."""
+        return self.engine.monitor_scores(self.run)
+
+    @overload
+    def __call__(self, inputs: str, **options: Any) -> Prediction: ...
+
+    @overload
+    def __call__(self, inputs: Iterator[Any], **options: Any) -> Iterator[Prediction]: ...
+
+    @overload
+    def __call__(self, inputs: list[Any], **options: Any) -> list[Prediction]: ...
+
+    @overload
+    def __call__(self, inputs: Any, **options: Any) -> Any: ...
+
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        """A prediction for one input, a list for a list, a frame or a file, and a stream for a stream.
+
+        The options are those of `predictions`. One bad input whose error goes to `on_error` gives None.
+        """
+        if is_one_input(inputs, self.engine.kind):
+            group = options.pop("groups", None)
+            groups: Any = [group] if isinstance(group, str | Real) else group
+            return next(self.predictions([inputs], groups=groups, **options), None)
+        predictions = self.predictions(inputs, **options)
+        return list(predictions) if isinstance(inputs, Sized | os.PathLike) else predictions
+
+    def predictions(
+        self,
+        inputs: Any,
+        *,
+        batch_size: int = 32,
+        window: int | None = None,
+        max_wait: float | None = None,
+        groups: Iterable[str | None] | None = None,
+        monitor: DriftMonitor | None = None,
+        on_error: OnError | None = None,
+        **policy: Any,
+    ) -> Iterator[Prediction]:
+        """Yield a prediction for each input, in order.
+
+        Args:
+            inputs: Texts, pairs of texts, or images (PIL images, paths, file contents or uint8 arrays). Or a
+                DataFrame, a Dataset or the `Path` of a file, with the columns that the run was fitted on.
+            batch_size: Rows that run through a block together.
+            window: Rows read ahead, to group by length and pool; by default 64 batches, or 1 at batch size 1.
+            max_wait: Seconds that a row may wait for its window to fill. A thread then reads the inputs.
+            groups: Each row's group, for a run calibrated by group.
+            monitor: From `monitor()`. It is shown every row.
+            on_error: Takes a bad row's error, in that row's turn, in place of raising it.
+            policy: Changes to when rows stop, such as `budget=2`, where the run's guarantee allows them.
+        """
+        if not (on_error is None or callable(on_error)):
+            raise EexitError(f"on_error must be a function that takes a bad row's error; got {on_error!r}.")
+        scheduler = self.scheduler(batch_size=batch_size, monitor=monitor, **policy)
+        windows = read_ahead(*as_rows(inputs, groups, self.columns), batch_size, window, max_wait)
+        return in_order(scheduler, windows, on_error)
+
+    stream = predictions
+
+    def scheduler(
+        self, *, batch_size: int = 32, monitor: DriftMonitor | None = None, **policy: Any
+    ) -> Scheduler:
+        """A scheduler that takes rows at any time, and gives each answer as soon as it is ready."""
+        check_size("batch size", batch_size)
+        if monitor and not hasattr(monitor, "update"):
+            raise EexitError(f"monitor must be what `predictor.monitor()` returns; got {monitor!r}.")
+        call = Call(self.policy(policy), int(batch_size), monitored=bool(monitor))
+        return Scheduler(self.engine, call, self.labels, monitor or None, self.count_truncated)
+
+    def count_truncated(self, count: int) -> None:
+        with COUNTING:
+            self.truncated += count
+
+    def monitor(self, level: float = LEVEL) -> DriftMonitor:
+        """A check of later inputs against the calibration rows, to pass to calls as `monitor`.
+
+        If they are exchangeable, it ever raises its alarm with probability at most `level`.
+        """
+        return DriftMonitor(self.monitor_scores(), level)
+
+
+def in_order(
+    scheduler: Scheduler, windows: Iterable[list[Given]], on_error: OnError | None
+) -> Iterator[Prediction]:
+    """Each row's prediction, once those before it are done. A bad row's error comes in its turn."""
+    done: dict[int, Prediction | Exception] = {}
+    for window in windows:
+        for row in scheduler.add([value for value, _ in window], [group for _, group in window]):
+            while row not in done:
+                done |= scheduler.step()
+            result = done.pop(row)
+            if isinstance(result, Prediction):
+                yield result
+            elif on_error and isinstance(result, EexitError):
+                on_error(result)
+            else:
+                raise result
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The options of `load`, as each kind of folder's own loader gets them."""
+
+    engine: str
+    device: "str | torch.device"
+    backbone: "Backbone | None"
+    threads: int
+
+
+def load(
+    run: str | os.PathLike[str],
+    *,
+    engine: str | None = None,
+    device: "str | torch.device" = "auto",
+    backbone: "Backbone | None" = None,
+    threads: int = 0,
+) -> Predictor:
+    """Open a finished run or an export as a predictor, after checking its files against its certificate.
+
+    A language model's is a `LanguageModel`, which also generates.
+
+    Args:
+        run: The folder, or a `Run`.
+        engine: One that the run has a threshold for; by default eager. If it cannot run here, eager is used.
+        device: Where the model runs; by default a GPU if there is one and the run is calibrated for it.
+        backbone: For a run built on a backbone of your own, an instance of it. It receives the run's weights.
+        threads: For an export, the threads of each graph; by default one for each core.
+    """
+    folder = Path(run).expanduser()
+    kind = KINDS[read_certificate(folder).kind]
+    kind.check_options(
+        engine=engine, backbone=backbone, threads=threads, device=str(device) != "cpu" and device
+    )
+    return kind.code("predictor")(folder, Loading(engine or DEFAULT_ENGINE, device, backbone, threads))

@@ -1,0 +1,150 @@
+"""An export's outputs on labelled rows, for calibrating it and for measuring it later."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from eexit.conformal.outputs import Costs, ExitOutputs, Rows
+from eexit.data.rows import LabelledRows
+from eexit.data.settings import DataSettings
+from eexit.devices import announce
+from eexit.errors import EexitError
+from eexit.inputs import Input
+from eexit.methods.base import Rule
+from eexit.metrics.routed import drift_scores
+from eexit.models.flops import FlopsModel
+from eexit.models.model import MultiExitModel, check_batch_size, chunks, length_batches
+from eexit.models.outputs import collect
+from eexit.records import Claim, Metrics
+from eexit.run.certificate import LOGITS, METRICS, ORIGIN, REFERENCE, read_json
+from eexit.run.folder import Origin, Run, open_run
+from eexit.run.logits import read_outputs
+from eexit.serving.engines.onnx import ExportedPredictor, OnnxEngine
+from eexit.tasks import Evidence, Request, Task
+from eexit.tasks.classification.rows import StoredRoles, other_rows
+
+
+def staged_logits(
+    engine: OnnxEngine, schedule: Sequence[int], n_exits: int, inputs: Sequence[Input], batch_size: int
+) -> Tensor:
+    """[rows, exits, labels].
+
+    An exit that is not scheduled has no graph, and repeats the next one's logits.
+    """
+    following = torch.searchsorted(torch.tensor(schedule), torch.arange(n_exits)).clamp(max=len(schedule) - 1)
+    return torch.from_numpy(engine.logits(inputs, batch_size))[:, following]
+
+
+def scheduled_only(metrics: Metrics, schedule: Sequence[int]) -> Metrics:
+    """Without the figures by exit of those that were never computed."""
+    by_exit = [name for name in metrics if name.endswith("_by_exit")]
+    blanked = {
+        name: [value if index in schedule else None for index, value in enumerate(metrics[name])]
+        for name in by_exit
+    }
+    return Metrics(metrics | blanked)
+
+
+def write_reference(
+    folder: Path, model: MultiExitModel, longest: int, schedule: Sequence[int], calibration: ExitOutputs
+) -> None:
+    """Write what monitoring and measuring an export need: calibration scores, and FLOPs by length."""
+    costs = FlopsModel(model).costs(torch.arange(longest + 1).clamp(min=1))
+    arrays: dict[str, Any] = {
+        "monitor_scores": drift_scores(calibration, schedule[:1]),
+        "drift_scores": drift_scores(calibration),
+        "backbone_costs": costs.backbone.numpy(),
+        "full_costs": costs.full.numpy(),
+        "head_costs": costs.heads.numpy(),
+        "depths": costs.depths,
+        "n_blocks": costs.n_blocks,
+    }
+    np.savez(folder / REFERENCE, **arrays)
+
+
+def costs_of(engine: OnnxEngine, schedule: Sequence[int], lengths: list[int]) -> Costs:
+    """The FLOPs of rows of these lengths.
+
+    An export of format 1 has none, so there an exit costs its depth.
+    """
+    if not engine.reference:
+        depths = [engine.depths[bisect_left(schedule, index)] for index in range(schedule[-1] + 1)]
+        return Costs.cumulative(depths, depths)
+    stored = {name: torch.from_numpy(values) for name, values in engine.reference.items()}
+    depths_and_blocks = tuple(stored["depths"].tolist()), int(stored["n_blocks"])
+    return Costs(
+        *depths_and_blocks,
+        stored["backbone_costs"][lengths],
+        stored["head_costs"],
+        stored["full_costs"][lengths],
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportEvidence(Evidence):
+    """An export has no calibration logits, only their scores."""
+
+    scores: np.ndarray | None
+
+    def reference(self) -> np.ndarray | None:
+        return self.scores
+
+    def measure(self, rule: Rule, claim: Claim, delta: float) -> Metrics:
+        return scheduled_only(super().measure(rule, claim, delta), rule.schedule)
+
+
+class ExportedClassification(Task):
+    """An export is measured as a run is. It is never fitted or recalibrated."""
+
+    def test_evidence(self, run: Run, request: Request, own_rows: bool) -> tuple[Run, Evidence]:
+        announce(torch.device("cpu"))
+        check_batch_size(request.batch_size)
+        rows = source_test_rows(run) if own_rows else other_rows(run, request.data)
+        engine, schedule = ExportedPredictor(run.folder, torch.get_num_threads()).engine, run.rule.schedule
+        lengths = [
+            length for part in chunks(rows.inputs) for length in engine.lengths(engine.tokenised(part))
+        ]
+        costs = costs_of(engine, schedule, lengths)
+
+        def compute(batch: Tensor) -> Tensor:
+            inputs = [rows.inputs[row] for row in batch.tolist()]
+            return staged_logits(engine, schedule, len(costs.depths), inputs, request.batch_size)
+
+        logits = collect(compute, length_batches(torch.tensor(lengths), request.batch_size), "test")
+        test = ExitOutputs(
+            "The logits of the test rows",
+            logits,
+            rows.labels,
+            Rows(rows.keys, rows.groups),
+            costs,
+            marks=rows.marks,
+        )
+        scores = engine.reference.get("drift_scores")
+        return run, ExportEvidence(
+            outputs={"test": test}, label_names=run.label_names, arithmetic=run.certificate, scores=scores
+        )
+
+
+def source_test_rows(export: Run) -> LabelledRows:
+    """The test rows of the run that an export was made from, if that is still where it was."""
+    try:
+        options = Origin.model_validate(read_json(export.folder / ORIGIN)).options
+        source = open_run(options["run"])
+    except (EexitError, OSError) as error:
+        raise EexitError(
+            f"{export.folder} holds no rows, and the run that it was made from cannot be found. Give "
+            f"labelled rows with --data.path. Its {METRICS} has the figures from when it was made."
+        ) from error
+    if source.certificate.fingerprints["certificate"] != export.description["run"]:
+        raise EexitError(
+            f"{source.folder} is no longer the run that was exported. Give rows with --data.path."
+        )
+    return StoredRoles(source, read_outputs(source.folder / LOGITS)[0], DataSettings(**options["data"])).role(
+        "test"
+    )

@@ -1,0 +1,222 @@
+"""A classifier's side of a fit, and what the theorems of arXiv 2604.15764 need to know of its heads."""
+
+import logging
+import math
+import shutil
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from eexit import distributed
+from eexit.bounds.published import gaussian_kl, layer_rademacher
+from eexit.bounds.results import Complexity
+from eexit.config import cache_root
+from eexit.conformal.outputs import ExitOutputs
+from eexit.data.repeats import FITTED, seen_in
+from eexit.data.roles import describe_roles, load_roles
+from eexit.data.rows import ROLES, LabelledRows, Roles
+from eexit.devices import evaluating, serving
+from eexit.files import fingerprint_value
+from eexit.methods import method_type
+from eexit.methods.search import check_method
+from eexit.methods.settings import MethodSettings
+from eexit.models.adapters import load_backbone
+from eexit.models.flops import FlopsModel, with_latency
+from eexit.models.model import MultiExitModel
+from eexit.models.outputs import exit_outputs, report_truncated
+from eexit.models.storage import weights_fingerprint
+from eexit.run.certificate import CHECKPOINTS, Scope
+from eexit.run.folder import RowHashes
+from eexit.run.models import save_model
+from eexit.serving.engines.eager import EagerEngine
+from eexit.tasks import Evidence, Fit, Request
+from eexit.tasks.classification.engines import announce_cpu_pass, engine_outputs, plan_engines
+from eexit.tasks.classification.rows import clusters_of
+from eexit.tasks.scope import keep_apart, main_rows
+from eexit.training.features import FeatureCache
+from eexit.training.settings import Stage, plan_stages
+from eexit.training.stages import Training
+from eexit.training.trainers import Trainers
+
+logger = logging.getLogger("eexit")
+
+SAMPLE_ROWS = 256
+
+
+def head_complexity(
+    model: MultiExitModel, train: LabelledRows, cache: FeatureCache | None, batch_size: int
+) -> Complexity:
+    """The Rademacher estimate falls as the root of the rows, so a sample's is scaled to the whole role."""
+    with evaluating(model), serving(model.device):
+        features = sample_features(model, train, cache, batch_size)
+        parts, scale = features.split(model.heads.widths, dim=1), math.sqrt(len(features) / len(train))
+        rademacher = [scale * output_rademacher(*pair) for pair in zip(model.heads, parts, strict=True)]
+        kls = [head_kl(head) for head in model.heads]
+    return Complexity(kls, rademacher, model.backbone.token_width or model.heads.widths[-1])
+
+
+def sample_features(
+    model: MultiExitModel, train: LabelledRows, cache: FeatureCache | None, batch_size: int
+) -> Tensor:
+    """The role is already in random order."""
+    if cache is not None:
+        return cache(train.keys[:SAMPLE_ROWS]).to(model.device)
+    batches = torch.arange(min(SAMPLE_ROWS, len(train))).split(batch_size)
+    return torch.cat(
+        [model.features(model.on_device([train.inputs[row] for row in rows.tolist()])) for rows in batches]
+    )
+
+
+def output_rademacher(head: nn.Module, features: Tensor) -> float:
+    """Of the head's output layer, with the layers before it taken as fixed."""
+    *layers, output = head.children()
+    assert isinstance(output, nn.Linear)
+    return layer_rademacher(nn.Sequential(*layers)(features).cpu(), output.weight.cpu(), output.bias.cpu())
+
+
+def head_kl(head: nn.Module) -> float:
+    """At the paper's variances, from a prior centred on zero."""
+    weights = nn.utils.parameters_to_vector(head.parameters())
+    return gaussian_kl(float(weights.square().sum()), len(weights))
+
+
+MEASURED_TRAIN_ROWS = 10_000
+UNCACHED_TRAIN_ROWS = 1_000
+
+
+class ClassifierFit(Fit):
+    """Trains a model's heads on these roles.
+
+    `train_sample` is how many train rows are measured afterwards.
+    """
+
+    model: MultiExitModel
+
+    def __init__(
+        self,
+        request: Request,
+        trainers: Trainers,
+        model: MultiExitModel,
+        roles: Roles,
+        scope: Scope | None = None,
+        train_sample: int | None = None,
+    ) -> None:
+        self.request = request
+        self.trainers = trainers
+        self.model = model
+        self.roles = roles
+        self.scope = scope or Scope()
+        self.train_sample = train_sample
+        self.planned = plan_engines(request.engines or (), trainers.device, request.cpu_threshold)
+        self.stages = plan_stages(model, request.training)
+        train, design = roles.rows["train"], roles.rows["design"]
+        self.job = Training(
+            model, FlopsModel(model), train, design, request.training, request.method, trainers, request.seed
+        )
+        self.features: FeatureCache | None = None
+        self.scratch = trainers.folder / CHECKPOINTS / "features"
+        """For a fine-tuned backbone's features, which serve this run alone."""
+        announce_cpu_pass(self.planned, model, roles.rows["calibration"])
+
+    @classmethod
+    def on_data(cls, request: Request, trainers: Trainers) -> "ClassifierFit":
+        """Deal the request's data, attach new heads, and keep apart the inputs that the model sees as one."""
+        plan_engines(request.engines or (), trainers.device)  # One that cannot run is refused at once.
+        dealt, method = load_roles(request.data), request.method
+        logger.info("%s", describe_roles(dealt))
+        distributed.check_same(lambda: [rows.keys.tolist() for rows in dealt.rows.values()], "rows")
+        method.check_rows(len(dealt.rows["calibration"]))
+        torch.manual_seed(request.seed)
+        backbone = request.backbone or load_backbone(request.model)
+        model = MultiExitModel(backbone, request.model, len(dealt.label_names), dealt.columns.kind)
+        roles, scope = keep_apart(dealt, model, request.data, method.alpha)
+        if roles.label_names != dealt.label_names:
+            model = MultiExitModel(backbone, request.model, len(roles.label_names), roles.columns.kind)
+        check_fits(method, model, roles)
+        for role in FITTED:
+            report_truncated(model.count_truncated(roles.rows[role].inputs), role)
+        return cls(request, trainers, model, roles, scope)
+
+    def identity(self) -> dict[str, Any]:
+        rows = [(role.keys.tolist(), role.labels.tolist()) for role in (self.job.train, self.job.design)]
+        return {
+            "set of train and design rows": fingerprint_value([rows, self.model.n_labels]),
+            "backbone": weights_fingerprint(self.model.backbone),
+        }
+
+    def options(self) -> dict[str, Any]:
+        request = self.request
+        return {
+            "cache": request.cache,
+            "engines": list(request.engines or ()),
+            "cpu_threshold": request.cpu_threshold,
+        }
+
+    def train(self, stage: Stage) -> None:
+        self.features = self.job.run(
+            stage, cache_root(self.request.cache) if self.frozen_backbone else self.scratch
+        )
+
+    def outputs_of(self, rows: LabelledRows, name: str) -> ExitOutputs:
+        """The final model's logits, from cached features where there are any."""
+        settings, model = self.request.training, self.model.to(self.trainers.device)
+        if self.features is not None and name != "design":
+            self.features.fill(model, rows, name, settings.eval_batch_size)
+        return exit_outputs(
+            model,
+            rows,
+            name,
+            settings.eval_batch_size,
+            self.features,
+            self.job.flops,
+            workers=settings.workers,
+        )
+
+    def measured_train_rows(self) -> LabelledRows:
+        """The train error is only reported, so a sample will do, unless these rows choose the threshold."""
+        train, method = self.roles.rows["train"], self.request.method
+        size = self.train_sample or (MEASURED_TRAIN_ROWS if self.features else UNCACHED_TRAIN_ROWS)
+        return (
+            train
+            if method_type(method.method).needs_train(method)
+            else train.select(torch.arange(len(train)) < size)
+        )
+
+    def score(self) -> Evidence | None:
+        rows, batch_size = self.roles.rows, self.request.training.eval_batch_size
+        outputs = {role: self.outputs_of(rows[role], role) for role in ROLES[1:]}
+        outputs["train"] = self.outputs_of(self.measured_train_rows(), "train")
+        engines = engine_outputs(self.model, self.planned, rows, batch_size, self.job.flops)
+        if not self.trainers.is_main:
+            return None
+        if self.request.method.max_latency is not None:
+            outputs["design"] = with_latency(outputs["design"], self.model, rows["design"].inputs)
+        complexity = head_complexity(self.model, rows["train"], self.features, batch_size)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        seen = {
+            role: seen_in(main_rows(each))
+            for role, each in rows.items()
+            if role != "test" and each.seen is not None
+        }
+        clusters = clusters_of(*(rows[role] for role in FITTED if self.scope.cluster_column))
+        return Evidence(
+            kind="classifier",
+            outputs=outputs,
+            label_names=self.roles.label_names,
+            arithmetic=EagerEngine.arithmetic(self.trainers.device),
+            scope=self.scope,
+            known_rows=RowHashes({"train": rows["train"].keys}, seen, clusters),
+            engines=engines,
+            complexity=complexity,
+            frozen_backbone=self.frozen_backbone,
+            test_inputs=main_rows(rows["test"]).inputs,
+            save_model=partial(save_model, model=self.model, columns=self.roles.columns),
+        )
+
+
+def check_fits(method: MethodSettings, model: MultiExitModel, roles: Roles) -> None:
+    """Refuse, before any training, a method that cannot work with these exits and roles."""
+    sizes = (len(model.depths), len(roles.rows["design"]), len(main_rows(roles.rows["calibration"])))
+    check_method(method, *sizes, has_groups=roles.columns.group is not None, depths=model.depths)

@@ -1,0 +1,1 @@
+"""Language models: their documents, training, next-token engine and report sections."""
