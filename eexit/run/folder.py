@@ -156,11 +156,11 @@ class Run:
     def origin(self) -> Origin:
         if (self.folder / ORIGIN).exists():
             return Origin.model_validate(read_json(self.folder / ORIGIN))
-        # Format 1 has its options in config.yaml alone. Only a fit measured train rows.
-        command: Command = "fit" if "train" in self.published["roles"] else "recalibrate"
+        options = self.config  # Format 1 has them nowhere else, and only a fit's include the model.
+        command: Command = "fit" if "model" in options else "recalibrate"
         if any(bound.name == "pac_bayes_kl" for bound in self.certificate.bounds):
             command = "bound"
-        return Origin(command="certify_logits" if self.kind == "logits" else command, options=self.config)
+        return Origin(command="certify_logits" if self.kind == "logits" else command, options=options)
 
     @property
     def hashes(self) -> RowHashes:
