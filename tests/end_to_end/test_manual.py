@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
 TOO_LARGE = re.compile("cifar|cuda|intents-gpu|--config (ddp|wandb)")
 """These need a download or a GPU. Other tests parse every recipe, and run DDP and W&B."""
+MODEL = "sentence-transformers/all-MiniLM-L12-v2"
 QUICK = "--trainer.max_epochs 2 --trainer.accelerator cpu --trainer.enable_progress_bar false"
 QUICK_GENERATION = "--generation.new_tokens 8 --generation.thresholds 2 --training.tokens 2000"
 
@@ -54,7 +55,8 @@ def follow(checkpoint, tmp_path_factory):
         done = 0
         for language, source in re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
             if language == "python" and examples:
-                exec(source, {"eexit": eexit})
+                exec(source.replace(MODEL, str(checkpoint("bert"))), {"eexit": eexit})
+                done += 1
             for command in source.replace("\\\n", "").splitlines() if language == "sh" else ():
                 if command.startswith("eexit ") and not TOO_LARGE.search(command):
                     words = shlex.split(stand_ins(command.partition(" > ")[0].partition(" # ")[0]))
