@@ -254,9 +254,9 @@ def verdicts(rows: list[Row]) -> Iterator[str]:
         parts = [
             f"{compared(ours['time_fraction'])} its {FULL}",
             f"{compared(inverse(ours['speedup_over_stock']))} the {STOCK}",
-            *[f"{compared(inverse(ours['speedup_over_eager']))} {DEFAULT_ENGINE}"]
-            * (engine != DEFAULT_ENGINE),
         ]
+        if engine != DEFAULT_ENGINE:
+            parts.append(f"{compared(inverse(ours['speedup_over_eager']))} {DEFAULT_ENGINE}")
         yield f"{engine} ({ours['precision']}): {', '.join(parts)}."
         yield (
             f"  Time is FLOPs {ours['time_fraction']['value'] - ours['flops_fraction']:+.3f}. When "

@@ -59,7 +59,7 @@ class ExitSearch:
         """
         n_blocks = self.signal.model.decoder.n_blocks
         ends = {depth: each for depth, each in self.outcomes.items() if depth in (1, n_blocks)}
-        searches = [self, *[replace(self, outcomes=ends)] * bool(ends and not self.settings.exits)]
+        searches = [self, replace(self, outcomes=ends)] if ends and not self.settings.exits else [self]
         return list(dict.fromkeys(search.best() for search in searches))
 
     def best(self) -> ExitCandidate:

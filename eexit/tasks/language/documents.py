@@ -336,7 +336,7 @@ def load_held_out_documents(
         raise EexitError(
             f"{split.origin} has {len(rows):,} fresh documents. Lower --data.{role}_rows {size}."
         )
-    assumed = [INDEPENDENT_ROWS] * (sources.rows_are_documents and not settings.cluster_column)
+    assumed = [INDEPENDENT_ROWS] if sources.rows_are_documents and not settings.cluster_column else []
     return pool.take(rows[:size]), pool.notices + assumed
 
 
