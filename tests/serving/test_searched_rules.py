@@ -10,7 +10,7 @@ from eexit.run.logits import read_outputs
 from eexit.run.models import load_model
 from eexit.serving.engines.eager import EagerEngine
 from eexit.serving.predictor import Predictor
-from tests.runtime.test_predictor import TEXTS, offline
+from tests.serving.test_predictor import TEXTS, offline
 
 
 @pytest.mark.parametrize(
