@@ -35,9 +35,9 @@ def batched(
 
 
 def scheduled_logits(predictor: Any, inputs: Sequence[Any]) -> torch.Tensor:
-    if isinstance(predictor, eexit.Predictor):
-        return predictor.engine.logits(inputs)[:, list(predictor.run.rule.schedule)]
-    return torch.from_numpy(predictor.logits(inputs))
+    if predictor.certificate.kind == "export":
+        return torch.from_numpy(predictor.logits(inputs))
+    return predictor.engine.logits(inputs)[:, list(predictor.run.rule.schedule)]
 
 
 def streaming_memory(predictor: Any, inputs: Sequence[Any], rows: int) -> float:

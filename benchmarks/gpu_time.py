@@ -55,7 +55,7 @@ def answer(engine: EagerEngine, rule: Rule, batch_size: int, inputs: Inputs) -> 
     return stopped_rows(engine, rule, RowWindow(list(inputs), None), batch_size)
 
 
-def verdict(figure: timing.Estimate, target: float | None) -> str:
+def verdict(figure: timing.TimeEstimate, target: float | None) -> str:
     if target is None:
         return timing.show(figure, 3)
     return (
