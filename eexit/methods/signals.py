@@ -66,7 +66,7 @@ def probabilities(logits: Tensor) -> Tensor:
 
 
 def entropy(probability: Tensor) -> Tensor:
-    return torch.special.entr(probability).sum(-1)
+    return -torch.xlogy(probability, probability).sum(-1)  # torch 2.11 cannot export `special.entr`.
 
 
 def agreement(state: State, logits: Tensor) -> State:
