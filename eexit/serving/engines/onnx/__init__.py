@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -87,7 +86,7 @@ class OnnxBatch:
     def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "OnnxBatch":
         return OnnxBatch(self.ids[rows], select_arrays(self.values, rows))
 
-    @property
+    @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
         return [value.shape[1:] for value in self.values.values()]
 
@@ -108,14 +107,17 @@ def run_graph(
 ) -> StageResult:
     """One stage, with its exit test."""
     values = graph(batch.values)
-    if not (finite := np.isfinite(values["logits"]).all(-1)).all():
-        raise not_finite(int(batch.ids[~finite][0]))
+    finite = np.isfinite(values["logits"])
+    if np.count_nonzero(finite) < finite.size:  # On a few values, counting is quicker than `all` or `any`.
+        raise not_finite(int(batch.ids[~finite.all(-1)][0]))
     stop, confidences = values["stop"], confidence(values["logits"]) if monitored else None
     running = OnnxBatch(batch.ids, values)
-    if not stop.any():
+    if not (stopping := np.count_nonzero(stop)):
         return StageResult([], running, confidences)
+    if stopping == len(stop):
+        return StageResult([Stopped(batch.ids, values["sets"], values["label"], depth)], None, confidences)
     found = Stopped(batch.ids[stop], values["sets"][stop], values["label"][stop], depth)
-    return StageResult([found], None if stop.all() else running[~stop], confidences)
+    return StageResult([found], running[~stop], confidences)
 
 
 class OnnxEngine(Engine):
@@ -205,9 +207,14 @@ class OnnxEngine(Engine):
         return run_graph(self.graphs[position], self.depths[position], OnnxBatch.join(parts), monitored)
 
     def room(self, queue: Sequence[OnnxBatch], call: Call) -> tuple[int, bool]:
-        alike = list(takewhile(lambda part: part is queue[0] or part.shapes == queue[0].shapes, queue))
-        rows = sum(map(len, alike))
-        return min(rows, call.batch_size), rows >= call.batch_size or len(alike) < len(queue)
+        rows = 0
+        for part in queue:
+            if rows and part.shapes != queue[0].shapes:
+                return rows, True
+            rows += len(part.ids)
+            if rows >= call.batch_size:
+                return call.batch_size, True
+        return rows, False
 
     def logits(self, inputs: Sequence[Input], batch_size: int = 32) -> NDArray[Any]:
         """[rows, stages, labels]. No row stops."""
