@@ -73,6 +73,17 @@ class Rule(Record, ABC):
     def answer(self, state: State) -> Answer:
         """What rows that have stopped return."""
 
+    def probabilities(self, state: State, position: int, logits: Tensor) -> Tensor:
+        """[rows, labels] float32: what rows that stop at this position report as their scores.
+
+        `state` is the one that `step` gave for these logits.
+        """
+        return logits.softmax(-1, dtype=torch.float32)
+
+    def answered(self, state: State, answer: Answer) -> Tensor:
+        """[rows] bool: whether a stopped row's label may be acted on. By default, if it is its whole set."""
+        return (answer.sets.sum(-1) == 1) & ~answer.empty
+
     def advance(self, state: State, position: int, logits: Tensor) -> tuple[State, Tensor]:
         """`step`, with every row stopping at the last scheduled exit. This is what callers drive."""
         state, stop = self.step(state, position, logits)

@@ -73,6 +73,8 @@ GateKind = Literal["confidence", "by_exit", "learned"]
 RiskName = Literal["error", "gap", "brier_gap", "consistency", "brier_consistency", "hellinger"]
 
 CAPS = ("max_set_size", "max_flops", "max_latency")
+PROMISES = {"agreement": "agreement", "max_accuracy_loss": "agreement"}
+"""The options that ask for another promise than coverage, and the method that keeps each."""
 
 
 def check_budget(budget: int) -> None:
@@ -267,6 +269,11 @@ class MethodSettings(Settings):
             for all but a share delta of them.
         size_weight: Choices on the design role minimise cost + size_weight * set size.
         draw_seed: Seeds the draws of randomised scores, policies and methods.
+        agreement: Promise the same label as the checkpoint's own classifier on this share of rows. The rows
+            need no labels.
+        max_accuracy_loss: Promise at most this much less accuracy than the checkpoint's own classifier has.
+        classes: Labels for which --agreement also holds on its own, among the rows that the model gives them.
+        choose_by: What the exits for those two promises are chosen to save: flops, or time as measured here.
     """
 
     alpha: float = 0.1
@@ -290,8 +297,13 @@ class MethodSettings(Settings):
     avcs: AVCSSettings = field(default_factory=AVCSSettings)
     risk: RiskSettings = field(default_factory=RiskSettings)
     exit_rule: ExitRuleSettings = field(default_factory=ExitRuleSettings)
+    agreement: float | None = None
+    max_accuracy_loss: float | None = None
+    classes: list[str] = field(default_factory=list)
+    choose_by: Literal["flops", "time"] = "flops"
 
     def check(self) -> None:
+        self.take_promise()
         exact_level(self.alpha, "--alpha")
         exact_level(self.delta, "--delta")
         check_budget(self.budget)
@@ -303,6 +315,37 @@ class MethodSettings(Settings):
             if name != "max_set_size" and cap > 1:
                 raise EexitError(f"--{name} is a fraction of the full model's, such as 0.5; got {cap}.")
 
+    def take_promise(self) -> None:
+        """Choose the method that keeps the promise which was asked for, if one was."""
+        asked = [name for name in PROMISES if getattr(self, name) is not None]
+        if len(asked) > 1:
+            raise EexitError(f"A run makes one promise. Give --{asked[0]} or --{asked[1]}, not both.")
+        if not asked:
+            if flags := [f"--{name}" for name, method in PROMISES.items() if method == self.method]:
+                raise EexitError(f"--method {self.method} needs its level: give {' or '.join(flags)}.")
+            return
+        name = asked[0]
+        exact_level(getattr(self, name), f"--{name}")
+        if self.method not in (MethodSettings.method, PROMISES[name]):
+            raise EexitError(f"--{name} has a method of its own. Leave out --method {self.method}.")
+        if self.alpha != MethodSettings.alpha:
+            raise EexitError(
+                f"--alpha is the level of sets, and --{name} is another promise. Give one of them."
+            )
+        self.method = PROMISES[name]
+
+    @property
+    def tolerance(self) -> float:
+        """The share of rows on which the run's promise may fail: alpha, unless another promise was asked."""
+        if self.agreement is not None:
+            return float(1 - exact_level(self.agreement))
+        return next((getattr(self, name) for name in PROMISES if getattr(self, name) is not None), self.alpha)
+
+    @property
+    def follows_model(self) -> bool:
+        """Whether the promise compares the run with the checkpoint's own classifier."""
+        return self.method == PROMISES["agreement"]
+
     @property
     def caps(self) -> dict[str, float]:
         """The targets that were given."""
@@ -310,7 +353,8 @@ class MethodSettings(Settings):
 
     def check_rows(self, n_calibration: int) -> None:
         """The part of `search.check_method` that needs no model."""
-        check_rows(n_calibration, self.alpha)
+        if self.method not in PROMISES.values():  # Those say themselves how many rows they need.
+            check_rows(n_calibration, self.alpha)
 
 
 def as_method(

@@ -223,7 +223,7 @@ def logits_evidence(source: Source, settings: MethodSettings, repeats: str) -> E
     screen(outputs, refuse_repeats=repeats != "traffic" and scope is None)
     if scope is None or repeats not in ("unknown", scope.repeats):
         dealt = {role: rows.main for role, rows in outputs.items()}
-        outputs, scope = scope_of_logits(dealt, repeats, settings.alpha, scope or scope_beside(source))
+        outputs, scope = scope_of_logits(dealt, repeats, settings.tolerance, scope or scope_beside(source))
     precision = str(next(outputs["calibration"].logits.split(1)).dtype).removeprefix("torch.")
     arithmetic = Arithmetic(engine="external", precision=precision)
     return Evidence(outputs=outputs, label_names=label_names, arithmetic=arithmetic, scope=scope)

@@ -153,6 +153,8 @@ class Scope(Record):
     """If set, the calibration rows are one of each cluster."""
     fitted_cluster_column: str | None = None
     """The column of the train and design rows' clusters, which the run stores."""
+    reference: str | None = None
+    """If set, the rows' labels are not true ones, but the answers of the model that this names."""
 
     @property
     def scope(self) -> "Scope":

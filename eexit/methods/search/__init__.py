@@ -16,7 +16,7 @@ from eexit.methods.search.choices import design_policy, design_schedule, design_
 from eexit.methods.search.estimates import rows_to_search, sample
 from eexit.methods.search.frontier import Target, best_balance, every_candidate, frontier_of
 from eexit.methods.search.gates import gated
-from eexit.methods.settings import GateKind, MethodSettings, PolicySettings
+from eexit.methods.settings import PROMISES, GateKind, MethodSettings, PolicySettings
 from eexit.methods.stopping import StopThenCalibrate
 
 WIDE_ROW = 4096
@@ -253,7 +253,13 @@ def design_method(
 
 def inherited_settings(settings: MethodSettings, options: dict[str, Any]) -> MethodSettings:
     """A run's settings under new options, less those that only its former method read."""
-    changed, defaults = settings.updated(**options), MethodSettings()
+    defaults = MethodSettings()
+    if any(options.get(name) is not None for name in PROMISES) or (
+        settings.method in PROMISES.values() and options.keys() & {"alpha", "method"}
+    ):  # The new promise takes the place of the run's.
+        promise = {name: getattr(defaults, name) for name in ("method", "alpha", *PROMISES)}
+        options = promise | options
+    changed = settings.updated(**options)
     if changed.method != settings.method:  # Only the signal means the same to both methods that read these.
         rule = asdict(defaults.exit_rule) | {"signal": settings.exit_rule.signal}
         changed = settings.updated(exit_rule=rule).updated(**options)

@@ -55,7 +55,7 @@ class Classification(Task):
         model = load_model(run, device, request.backbone)
         # Reading every image again costs too much, unless the run lacks the hashes of its pixels.
         fitted = None if model.kind == "image" and run.hashes.seen else fitted_roles(run)
-        rows, scope, seen = fresh_scope(run, offered, model, data, settings.alpha, fitted)
+        rows, scope, seen = fresh_scope(run, offered, model, data, settings.tolerance, fitted)
         outputs = {
             role: each for role, each in read_outputs(run.folder / LOGITS)[0].items() if role in FITTED
         }

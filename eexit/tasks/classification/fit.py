@@ -131,7 +131,7 @@ class ClassifierFit(Fit):
         torch.manual_seed(request.seed)
         backbone = request.backbone or load_backbone(request.model)
         model = MultiExitModel(backbone, request.model, len(dealt.label_names), dealt.columns.kind)
-        roles, scope = keep_apart(dealt, model, request.data, method.alpha)
+        roles, scope = keep_apart(dealt, model, request.data, method.tolerance)
         if roles.label_names != dealt.label_names:
             model = MultiExitModel(backbone, request.model, len(roles.label_names), roles.columns.kind)
         check_fits(method, model, roles)
