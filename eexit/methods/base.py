@@ -57,6 +57,8 @@ class Rule(Record, ABC):
     """If not, it answers with one label, and its guarantee is not about coverage."""
     thresholds_by: ClassVar[Literal["label", "group"] | None] = None
     """What has a threshold of its own. Under "group", every row must come with its group."""
+    sections: ClassVar[str] = "eexit.report.coverage:CoverageSections"
+    """Names the `PromiseSections` that reports on its promise."""
 
     schedule: tuple[int, ...]
     """The exits it reads, as increasing indices from 0. Every row stops at the last one."""

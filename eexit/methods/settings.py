@@ -73,7 +73,7 @@ GateKind = Literal["confidence", "by_exit", "learned"]
 RiskName = Literal["error", "gap", "brier_gap", "consistency", "brier_consistency", "hellinger"]
 
 CAPS = ("max_set_size", "max_flops", "max_latency")
-PROMISES = {"agreement": "agreement", "max_accuracy_loss": "agreement"}
+PROMISES = {"agreement": "agreement", "max_accuracy_loss": "agreement", "max_error": "selective"}
 """The options that ask for another promise than coverage, and the method that keeps each."""
 
 
@@ -274,6 +274,7 @@ class MethodSettings(Settings):
         max_accuracy_loss: Promise at most this much less accuracy than the checkpoint's own classifier has.
         classes: Labels for which --agreement also holds on its own, among the rows that the model gives them.
         choose_by: What the exits for those two promises are chosen to save: flops, or time as measured here.
+        max_error: Promise that at most this share of the answered rows is wrong. The others are handed over.
     """
 
     alpha: float = 0.1
@@ -301,6 +302,7 @@ class MethodSettings(Settings):
     max_accuracy_loss: float | None = None
     classes: list[str] = field(default_factory=list)
     choose_by: Literal["flops", "time"] = "flops"
+    max_error: float | None = None
 
     def check(self) -> None:
         self.take_promise()

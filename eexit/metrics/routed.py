@@ -38,6 +38,8 @@ STANDARD = (
 )
 """What `row_figures` gives for any rule."""
 CHIEF_FIGURES = ("n_test", "coverage", "set_size", "accuracy", "flops_fraction")
+PROMISED = ("agreement", "answered_rate", "answered_error")
+"""The chief figures of the other promises, where a rule has them."""
 LISTED_MEMBERS = 8
 
 
@@ -181,7 +183,7 @@ def measure_and_check(rule: Rule, claim: Claim, reference: np.ndarray | None, te
     for name, kept in others.items():
         if kept.any():
             figures = measure(rule, test.select(kept))
-            metrics[name] = {key: figures[key] for key in CHIEF_FIGURES}
+            metrics[name] = {key: figures[key] for key in (*CHIEF_FIGURES, *PROMISED) if key in figures}
     return metrics
 
 

@@ -1,17 +1,21 @@
-"""The sections that the summary and the page share: a method's figures, engines, bounds and the search."""
+"""The sections that the summary and the page share: a method's figures, groups, bounds and the search."""
 
 import math
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+from eexit.bounds.valid import clopper_pearson
 from eexit.records import Bound, Diagnostics, Metrics
-from eexit.report.page import Block, Folded, Heading, Paragraph, Table
+from eexit.report.page import Bar, Block, Folded, Heading, Paragraph, Table
 from eexit.run import KINDS
-from eexit.run.certificate import SAME_SOURCE, Certificate, EngineClaim
+from eexit.run.certificate import SAME_SOURCE, Certificate
 from eexit.run.folder import Run
 
-Section = tuple[str, list[tuple[str, str]]]
+Line = tuple[str, str]
+Section = tuple[str, list[Line]]
 
+TAIL = 0.025
 MOST_GROUPS = 12
 OWN_METRICS = {
     "commit_rate": ("commits", "of rows"),
@@ -50,6 +54,20 @@ class KindSections:
 
 def sections_of(run: Run) -> KindSections:
     return KINDS[run.kind].code("sections")(run)
+
+
+def section_blocks(sections: Iterable[Section]) -> list[Block]:
+    return [block for title, rows in sections for block in (Heading(title, 3), Table((), rows))]
+
+
+def interval(share: float, n: int) -> tuple[float, float]:
+    """Clopper and Pearson's, two-sided."""
+    hits = round(share * n)
+    return 1 - clopper_pearson(n - hits, n, TAIL), clopper_pearson(hits, n, TAIL)
+
+
+def share_bar(count: int, total: int) -> Bar:
+    return Bar(count / total, f"{count / total:.1%} ({count:,})")
 
 
 def number(value: float | None, missing: str = "undefined") -> str:
@@ -113,30 +131,6 @@ def path_sections(diagnostics: Diagnostics) -> list[Section]:
             ("estimated limit", f"{number(figures['right_side'], 'infinite')} labels, from the design rows")
         )
     return [("What the path maximum costs (estimates)", rows)]
-
-
-def describe_engine(claim: EngineClaim, metrics: Metrics) -> str:
-    parts = [f"{claim.precision} on {claim.device}"]
-    if not claim.certified:
-        parts.append("NOT CERTIFIED")
-    if claim.threshold is not None:
-        parts.append(f"threshold {claim.threshold:.4f}")
-    if metrics.n_test:
-        parts.append(
-            f"coverage {metrics.coverage:.3f}, set size {metrics.set_size:.2f}, "
-            f"FLOPs {metrics.flops_fraction:.2f}"
-        )
-    return "; ".join(parts)
-
-
-def engine_sections(certificate: Certificate, metrics: Metrics) -> list[Section]:
-    measured = metrics.engines or {}
-    rows = [
-        (claim.engine, describe_engine(claim, Metrics(measured.get(claim.key, {}))))
-        for claim in certificate.engines
-    ]
-    own = (certificate.engine, describe_engine(certificate, metrics))
-    return [("Engines, each with its own threshold", [own, *rows])] if rows else []
 
 
 SHOWN = {

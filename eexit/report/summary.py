@@ -3,18 +3,9 @@
 import textwrap
 
 from eexit.records import Metrics
-from eexit.report.sections import (
-    Section,
-    bound_sections,
-    describe_engine,
-    engine_sections,
-    group_sections,
-    method_sections,
-    search_sections,
-    sections_of,
-    verdict_sections,
-)
-from eexit.run.certificate import REPORT, Certificate, Scope
+from eexit.report.promise import PromiseSections, promise_of
+from eexit.report.sections import Line, Section, sections_of
+from eexit.run.certificate import REPORT, Certificate, EngineClaim, Scope
 from eexit.run.folder import Run
 
 SIGNS = {"scores": "their lengths or the model's confidence differ", "coverage": "too few are covered"}
@@ -52,14 +43,35 @@ def scope_section(scope: Scope) -> Section:
     return "The certificate is about", [("population", scope.population), *warnings, *data_lines(scope)]
 
 
-def other_samples(metrics: Metrics) -> list[tuple[str, str]]:
+def other_samples(promise: PromiseSections, metrics: Metrics) -> list[Line]:
     """The figures of the test role's further samples."""
-    line = "coverage {coverage:.3f}, set size {set_size:.2f}, accuracy {accuracy:.3f} on {n_test:,} rows"
+    samples = {name: Metrics(metrics[name]) for name in OTHER_SAMPLES if name in metrics}
     return [
-        (name.replace("_", " "), f"{line.format(**metrics[name])}: {meaning}")
-        for name, meaning in OTHER_SAMPLES.items()
-        if name in metrics
+        (name.replace("_", " "), f"{promise.brief(each)} on {each.n_test:,} rows: {OTHER_SAMPLES[name]}")
+        for name, each in samples.items()
     ]
+
+
+def describe_engine(promise: PromiseSections, claim: EngineClaim, metrics: Metrics) -> str:
+    parts = [f"{claim.precision} on {claim.device}"]
+    if not claim.certified:
+        parts.append("NOT CERTIFIED")
+    if claim.threshold is not None:
+        parts.append(f"threshold {claim.threshold:.4f}")
+    if metrics.n_test:
+        parts.append(f"{promise.brief(metrics)}, FLOPs {metrics.flops_fraction:.2f}")
+    return "; ".join(parts)
+
+
+def engine_sections(promise: PromiseSections) -> list[Section]:
+    certificate, metrics = promise.run.certificate, promise.run.metrics
+    measured = metrics.engines or {}
+    rows = [
+        (claim.engine, describe_engine(promise, claim, Metrics(measured.get(claim.key, {}))))
+        for claim in certificate.engines
+    ]
+    own = (certificate.engine, describe_engine(promise, certificate, metrics))
+    return [("Engines, each with its own threshold", [own, *rows])] if rows else []
 
 
 def drift_warning(metrics: Metrics) -> str | None:
@@ -70,15 +82,16 @@ def drift_warning(metrics: Metrics) -> str | None:
     return f"The test rows do not look like the calibration rows: {signs}. {RECALIBRATE}"
 
 
-def measured_sections(metrics: Metrics) -> list[Section]:
+def measured_warnings(promise: PromiseSections, metrics: Metrics) -> list[str]:
+    return [*filter(None, [drift_warning(metrics)]), *promise.warnings(metrics)] if metrics.n_test else []
+
+
+def measured_sections(promise: PromiseSections, metrics: Metrics) -> list[Section]:
     measured = [
-        ("coverage", f"{metrics.coverage:.3f}"),
-        ("mean set size", f"{metrics.set_size:.2f} ({metrics.singleton_rate:.0%} have one label)"),
-        ("accuracy", f"{metrics.accuracy:.3f} (last exit alone {metrics.accuracy_by_exit[-1]:.3f})"),
+        *promise.measured(metrics),
+        *other_samples(promise, metrics),
+        *(("WARNING", warning) for warning in measured_warnings(promise, metrics)),
     ]
-    measured += other_samples(metrics)
-    if warning := drift_warning(metrics):
-        measured.append(("WARNING", warning))
     saved = [
         (
             "mean depth",
@@ -91,19 +104,16 @@ def measured_sections(metrics: Metrics) -> list[Section]:
 
 def summary(run: Run) -> str:
     """What a command ends with, for any kind of run. The report adds the comparisons and the diagnostics."""
-    certificate, metrics, own = run.certificate, run.metrics, sections_of(run)
+    certificate, metrics = run.certificate, run.metrics
+    own, promise = sections_of(run), promise_of(run)
     if run.kind == "export":
-        engine = ("Engine", [(certificate.engine, describe_engine(certificate, metrics))])
+        engine = ("Engine", [(certificate.engine, describe_engine(promise, certificate, metrics))])
         return f"{as_text([guarantee_section(certificate), engine])}\nSaved in {run.folder}."
     table = [
         guarantee_section(certificate),
-        *(measured_sections(metrics) if metrics.n_test else []),
-        *engine_sections(certificate, metrics),
-        *search_sections(certificate),
-        *verdict_sections(run.diagnostics),
-        *method_sections(certificate, metrics),
-        *bound_sections(certificate, metrics),
-        *group_sections(certificate, metrics),
+        *(measured_sections(promise, metrics) if metrics.n_test else []),
+        *engine_sections(promise),
+        *promise.sections(),
         *own.measured(metrics),
         *own.certified(),
     ]
@@ -112,9 +122,8 @@ def summary(run: Run) -> str:
 
 def evaluation_summary(run: Run, metrics: Metrics) -> str:
     """What `eexit evaluate` prints."""
-    return as_text(
-        [*measured_sections(metrics), *sections_of(run).measured(metrics), scope_section(run.certificate)]
-    )
+    measured = [*measured_sections(promise_of(run), metrics), *sections_of(run).measured(metrics)]
+    return as_text([*measured, scope_section(run.certificate)])
 
 
 def as_text(table: list[Section]) -> str:

@@ -148,7 +148,7 @@ class Evidence:
         if "test" not in self.outputs:
             return []
         return example_blocks(
-            examples(rule, self.outputs["test"].main, self.label_names, count), self.test_inputs
+            examples(rule, self.outputs["test"].main, self.label_names, count), self.test_inputs, rule
         )
 
     def save(self, folder: Path, settings: MethodSettings) -> None:

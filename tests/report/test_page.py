@@ -7,7 +7,9 @@ from PIL import Image
 from scipy.stats import binomtest
 
 from eexit.pipeline.certify import certify_logits
-from eexit.report.run_page import input_cell, interval, size_range
+from eexit.report.coverage import size_range
+from eexit.report.run_page import input_cell
+from eexit.report.sections import interval
 from tests import tiny
 from tests.guarantees.synthetic import arrays
 

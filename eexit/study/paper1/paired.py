@@ -16,8 +16,8 @@ from eexit.methods.baselines import Naive
 from eexit.methods.method import Method
 from eexit.methods.search import Search
 from eexit.metrics.routed import row_figures
+from eexit.report.coverage import scale_sizes
 from eexit.report.page import COLOURS, MARKERS, as_svg, plotting
-from eexit.report.run_page import scale_sizes
 from eexit.study.arms import Arm, calibrated
 from eexit.study.base import Finding, Plot, Result, Study, Tables
 from eexit.study.cells import Draw, SeedOutputs, Shape, at_exits
