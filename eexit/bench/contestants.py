@@ -108,6 +108,12 @@ class NeverStops(Rule):
     def answer(self, state: State) -> Answer:
         return self.rule.answer(state)
 
+    def probabilities(self, state: State, position: int, logits: torch.Tensor) -> torch.Tensor:
+        return self.rule.probabilities(state, position, logits)
+
+    def answered(self, state: State, answer: Answer) -> torch.Tensor:
+        return self.rule.answered(state, answer)
+
 
 def without_stops(rule: Rule) -> Rule:
     """A rule that a GPU's kernel covers keeps its type, with a budget that no set meets."""

@@ -16,7 +16,7 @@ from eexit.data.rows import Columns
 from eexit.errors import EexitError
 from eexit.run import DEFAULT_ENGINE, KINDS
 from eexit.run.certificate import Certificate, read_certificate
-from eexit.serving.engines import Call
+from eexit.serving.engines import TOP_K, Call
 from eexit.serving.rows import Given, OnError, Prediction, as_rows, check_size, is_one_input, read_ahead
 from eexit.serving.scheduler import Scheduler
 
@@ -110,6 +110,7 @@ class Predictor:
         groups: Iterable[str | None] | None = None,
         monitor: DriftMonitor | None = None,
         on_error: OnError | None = None,
+        top_k: int | None = TOP_K,
         **policy: Any,
     ) -> Iterator[Prediction]:
         """Yield a prediction for each input, in order.
@@ -123,24 +124,32 @@ class Predictor:
             groups: Each row's group, for a run calibrated by group.
             monitor: From `monitor()`. It is shown every row.
             on_error: Takes a bad row's error, in that row's turn, in place of raising it.
+            top_k: How many of the best labels `scores` holds, besides the set's members. None: all.
             policy: Changes to when rows stop, such as `budget=2`, where the run's guarantee allows them.
         """
         if not (on_error is None or callable(on_error)):
             raise EexitError(f"on_error must be a function that takes a bad row's error; got {on_error!r}.")
-        scheduler = self.scheduler(batch_size=batch_size, monitor=monitor, **policy)
+        scheduler = self.scheduler(batch_size=batch_size, monitor=monitor, top_k=top_k, **policy)
         windows = read_ahead(*as_rows(inputs, groups, self.columns), batch_size, window, max_wait)
         return in_order(scheduler, windows, on_error)
 
     stream = predictions
 
     def scheduler(
-        self, *, batch_size: int = 32, monitor: DriftMonitor | None = None, **policy: Any
+        self,
+        *,
+        batch_size: int = 32,
+        monitor: DriftMonitor | None = None,
+        top_k: int | None = TOP_K,
+        **policy: Any,
     ) -> Scheduler:
         """A scheduler that takes rows at any time, and gives each answer as soon as it is ready."""
         check_size("batch size", batch_size)
+        if top_k is not None:
+            check_size("number of scores, top_k,", top_k)
         if monitor and not hasattr(monitor, "update"):
             raise EexitError(f"monitor must be what `predictor.monitor()` returns; got {monitor!r}.")
-        call = Call(self.policy(policy), int(batch_size), monitored=bool(monitor))
+        call = Call(self.policy(policy), int(batch_size), monitored=bool(monitor), top_k=top_k and int(top_k))
         return Scheduler(self.engine, call, self.labels, monitor or None, self.count_truncated)
 
     def count_truncated(self, count: int) -> None:

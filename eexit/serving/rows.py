@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import repeat, tee, zip_longest
 from numbers import Integral, Real
 from pathlib import Path
@@ -167,7 +167,7 @@ OnError = Callable[[EexitError], None]
 
 @dataclass(frozen=True)
 class Prediction:
-    """The answer for one row."""
+    """The answer for one row. Two are equal if their sets, labels and exits are."""
 
     set: list[str]
     """The labels that the certificate speaks of."""
@@ -175,6 +175,14 @@ class Prediction:
     """The best one."""
     exit: int
     """Blocks run."""
+    score: float | None = field(default=None, compare=False)
+    """The probability of `label` at the row's exit."""
+    scores: dict[str, float] = field(default_factory=dict, compare=False)
+    """Label to probability, best first. With many labels, only the best few and the set's members."""
+    empty: bool | None = field(default=None, compare=False)
+    """Whether the set was empty before the fallback filled it. None from an export that cannot tell."""
+    answered: bool | None = field(default=None, compare=False)
+    """Whether `label` may be acted on without a person. None from an export that cannot tell."""
 
 
 def read_ahead(

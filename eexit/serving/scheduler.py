@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from eexit.conformal.exchangeability import DriftMonitor, label_free_scores
 from eexit.errors import EexitError
@@ -99,10 +99,8 @@ class Scheduler:
         for part in self.work():
             if isinstance(part, Failed):
                 results[part.row] = part.error
-                continue
-            for row, members, label in zip(part.ids.tolist(), part.sets, part.labels.tolist(), strict=True):
-                names = [self.labels[member] for member in members.nonzero()[0].tolist()]
-                results[row] = Prediction(names, self.labels[label], part.depth)
+            else:
+                results.update(as_predictions(part, self.labels, self.call.top_k))
         return results
 
     def work(self) -> list[Stopped | Failed]:
@@ -214,6 +212,34 @@ class Scheduler:
             self.queues[position + 1].append(result.running)
         if self.feed and result.confidences is not None:
             self.feed.observe([int(row) for part in parts for row in part.ids], result.confidences)
+
+
+def as_predictions(
+    part: Stopped, labels: Sequence[str], top_k: int | None
+) -> Iterator[tuple[int, Prediction]]:
+    """Each stopped row's number and prediction."""
+    empty, answered = (
+        [None] * len(part.ids) if flags is None else flags.tolist() for flags in (part.empty, part.answered)
+    )
+    for at, (row, label) in enumerate(zip(part.ids.tolist(), part.labels.tolist(), strict=True)):
+        members, probabilities = part.sets[at].nonzero()[0].tolist(), part.probabilities[at]
+        scores: dict[str, float] = {}
+        for place, score in best_first(probabilities, [*members, label], top_k):
+            scores.setdefault(labels[place], score)  # Two tokens of a language model may have one text.
+        names, score = [labels[member] for member in members], float(probabilities[label])
+        yield row, Prediction(names, labels[label], part.depth, score, scores, empty[at], answered[at])
+
+
+def best_first(
+    probabilities: NDArray[np.float32], needed: list[int], top_k: int | None
+) -> Iterator[tuple[int, float]]:
+    """The places and probabilities of the `top_k` best labels, and of the needed ones."""
+    if top_k is None or top_k >= len(probabilities):
+        places = (-probabilities).argsort(kind="stable")
+    else:
+        places = np.array(sorted({*needed, *probabilities.argpartition(-top_k)[-top_k:].tolist()}))
+        places = places[(-probabilities[places]).argsort(kind="stable")]
+    return zip(places.tolist(), probabilities[places].tolist(), strict=True)
 
 
 class MonitorFeed:

@@ -51,6 +51,8 @@ def test_predict_stops_at_a_bad_row_or_goes_on(folder, command):
         {"row": row} | vars(loaded(folder)([text])[0])
         for row, text in ((2, "red fox"), (4, "blue"), (6, "cat"))
     ]
+    for line in good:  # The batch moves their last digits.
+        line |= {name: pytest.approx(line[name], abs=1e-4) for name in ("score", "scores")}
     code, lines, err = command("predict", folder, "a.csv", "--text_columns", "words")
     assert (code, lines) == (2, good[:2])
     assert "a.csv row 5 has no text" in err and "stops after row 4" in err and "--on_error skip" in err

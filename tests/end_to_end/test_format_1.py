@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from scipy.special import softmax
 
 import eexit
 from eexit.cli import main
@@ -85,7 +86,7 @@ def bounds_in_force(run, **policy):
 
 def test_the_run_opens_predicts_and_measures_as_it_did():
     expected, predictor = json.loads(Path("predictions.json").read_text()), eexit.load("finished")
-    assert [vars(prediction) for prediction in predictor(list(expected))] == list(expected.values())
+    assert predictor(list(expected)) == [eexit.Prediction(**each) for each in expected.values()]
     again = eexit.evaluate("finished")
     for name in ("coverage", "set_size", "expected_depth", "flops_fraction"):
         assert again[name] == pytest.approx(predictor.run.metrics[name])
@@ -224,3 +225,12 @@ def test_an_old_runs_config_fits_it_again(name):
     expected = ANSWERS[name]["claim"]
     near = expected | {"threshold": pytest.approx(expected["threshold"], rel=0.05)}
     assert attributes(open_run("new").certificate, CLAIM) == near
+
+
+def test_an_old_export_gives_scores_and_leaves_open_what_it_cannot_tell():
+    predictor = eexit.load("export_float32")
+    depths = predictor.engine.depths
+    for each, path in zip(predictor(ANSWERS["texts"]), predictor.logits(ANSWERS["texts"]), strict=True):
+        expected = softmax(path[depths.index(each.exit)])
+        assert each.scores == pytest.approx(dict(zip(predictor.labels, expected, strict=True)), abs=1e-5)
+        assert each.empty is None and each.answered is None

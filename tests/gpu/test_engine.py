@@ -49,10 +49,14 @@ class Scores(list):
 def answers(engine, inputs, rule, batch_size, watched=False):
     monitor = Scores() if watched else None
     found = [
-        (row, part.depth, members, label)
+        (row, part.depth, members, (label, empty, answered, scores))
         for part in stopped_rows(engine, rule, RowWindow(inputs, None), batch_size, monitor)
-        for row, members, label in zip(
-            part.ids.tolist(), part.sets.tolist(), part.labels.tolist(), strict=True
+        for row, members, label, empty, answered, scores in zip(
+            *(
+                each.tolist()
+                for each in (part.ids, part.sets, part.labels, part.empty, part.answered, part.probabilities)
+            ),
+            strict=True,
         )
     ]
     return sorted(found), monitor and dict(enumerate(monitor))
@@ -60,7 +64,8 @@ def answers(engine, inputs, rule, batch_size, watched=False):
 
 def check(engine, inputs, rule, batch_size):
     expected, _ = answers(EagerEngine(engine.model), inputs, rule, 4)
-    assert answers(engine, inputs, rule, batch_size)[0] == expected
+    for found, wanted in zip(answers(engine, inputs, rule, batch_size)[0], expected, strict=True):
+        assert found == (*wanted[:3], (*wanted[3][:3], pytest.approx(wanted[3][3], abs=1e-3)))
     return {depth for _, depth, _, _ in expected}
 
 

@@ -14,6 +14,7 @@ from eexit.bench.contestants import RowWindow, predict
 from eexit.cli import main
 from eexit.conformal.outputs import Rows
 from eexit.inputs import probe_inputs
+from eexit.methods.pathwise import PathwiseRule
 from eexit.methods.routing import route
 from eexit.methods.search import design_method
 from eexit.models import MultiExitModel
@@ -54,6 +55,9 @@ def test_an_export_returns_the_runs_own_predictions(exports, text_run, budget):
     expected, exported = eexit.load(text_run.folder)(TEXTS, budget=budget), eexit.load(exports / "float32")
     assert len({each.exit for each in expected}) > 1
     assert exported(TEXTS, budget=budget) == exported(TEXTS, budget=budget, batch_size=1) == expected
+    for found, wanted in zip(exported(TEXTS, budget=budget), expected, strict=True):
+        assert (found.empty, found.answered) == (wanted.empty, wanted.answered)
+        assert found.scores == pytest.approx(wanted.scores, abs=1e-4)
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
@@ -143,7 +147,8 @@ def test_a_traced_rule_decides_as_the_rule_does(stored, options, monkeypatch):
     }
     found = Graph(graphs[0].SerializeToString())({name: value.numpy() for name, value in values.items()})
     for name, expected in rules.exit_test(rule, 0, values).items():
-        np.testing.assert_allclose(found[name].astype(float), expected.double(), atol=1e-12, rtol=0)
+        tolerance = 1e-6 if name == "probabilities" else 1e-12
+        np.testing.assert_allclose(found[name].astype(float), expected.double(), atol=tolerance, rtol=0)
     if hasattr(rule, "threshold"):
         assert rule.threshold in [
             onnx.numpy_helper.to_array(each).tolist() for each in graphs[0].graph.initializer
@@ -172,6 +177,32 @@ def test_groups_keep_their_thresholds_and_an_unknown_one_gets_every_label(text_r
     expected = route(rule, logits, Rows(torch.arange(len(TEXTS)), groups))
     assert [each.set for each in found] == [row.nonzero()[:, 0].tolist() for row in expected.sets]
     assert {len(each.set) for each in found[2::3]} == {3}
+
+
+def test_float32_follows_int8_from_the_input_and_a_rule_gives_its_own_scores(text_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        PathwiseRule, "probabilities", lambda _, state, at, logits: (logits / (2 + at)).softmax(-1)
+    )
+    monkeypatch.setattr(PathwiseRule, "answered", lambda _, state, answer: answer.label == 0)
+    model, last = eexit.load(text_run.folder).model, tiny.BLOCKS - 1
+    with pytest.raises(eexit.EexitError, match="end at the model's last exit"):
+        write_stages(tmp_path, model, [1], int8=True, fallback=True)
+    manifest = write_stages(tmp_path, model, [last], int8=True, fallback=True)
+    staged = torch.from_numpy(OnnxEngine(tmp_path, manifest).logits(TEXTS))
+    exact = model(model.prepare(TEXTS))
+    torch.testing.assert_close(staged[:, 1], exact[:, last], atol=1e-4, rtol=0)
+    assert (staged[:, 0] - staged[:, 1]).abs().max() > 1e-3
+
+    rule = PathwiseRule(schedule=(last, last + 1), threshold=3.0)
+    logits = torch.cat([exact[:, :last], staged], 1)
+    manifest |= rules.add_rule(tmp_path, manifest, rule, logits)
+    found = predict(OnnxEngine(tmp_path, manifest), 1, [0, 1, 2], RowWindow(TEXTS, None), 32)
+    assert {each.exit for each in found} == {tiny.BLOCKS, 2 * tiny.BLOCKS}
+    for each, path in zip(found, staged, strict=True):
+        position = each.exit // tiny.BLOCKS - 1
+        expected = (path[position] / (2 + position)).softmax(0).tolist()
+        assert each.score == pytest.approx(expected[each.label], abs=1e-4)
+        assert each.answered == (each.label == 0)
 
 
 @pytest.mark.parametrize("family", ["distilbert", "roberta", "gpt2", "vit", "dinov2", "timm"])

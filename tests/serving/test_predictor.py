@@ -1,4 +1,5 @@
 import itertools
+import json
 from collections import Counter
 from types import SimpleNamespace
 
@@ -46,6 +47,23 @@ def test_batched_equals_one_at_a_time_equals_offline_routing(predictor, budget):
     assert [predictor([text], budget=budget)[0] for text in TEXTS] == expected
     for options in ({"batch_size": 1}, {"batch_size": 7, "window": 50}, {"max_wait": 0}, {}):
         assert predictor(TEXTS, budget=budget, **options) == expected
+
+
+@pytest.mark.parametrize("top_k", [1, 2, None])
+def test_scores_are_the_probabilities_at_the_exit_of_the_best_labels_and_the_set(predictor, top_k):
+    model, names = predictor.model, list(predictor.labels)
+    found = predictor(TEXTS, budget=2, top_k=top_k)
+    assert {each.answered for each in found} == {True, False}
+    for each, path in zip(found, model(model.prepare(TEXTS)), strict=True):
+        expected = dict(zip(names, path[each.exit - 1].softmax(0).tolist(), strict=True))
+        ranked = sorted(names, key=expected.get, reverse=True)
+        assert list(each.scores) == [name for name in ranked if name in ranked[:top_k] + each.set]
+        assert each.scores == pytest.approx({name: expected[name] for name in each.scores}, abs=1e-5)
+        assert each.score == each.scores[each.label]
+        assert each.answered == (len(each.set) == 1 and not each.empty)
+        assert json.loads(json.dumps(vars(each))) == vars(each)
+    with pytest.raises(eexit.EexitError, match="top_k"):
+        predictor(TEXTS, top_k=0)
 
 
 def test_blocks_after_a_rows_exit_never_run_and_survivors_fill_batches(predictor):

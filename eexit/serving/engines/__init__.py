@@ -4,7 +4,7 @@ This module says what the scheduler asks of an engine. It needs no torch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -14,6 +14,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from eexit.errors import EexitError
 from eexit.inputs import Input, InputKind
+
+TOP_K = 10
+REPORTED = ("sets", "label", "probabilities", "empty", "answered")
+"""What a rule says of a row that stops."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,16 @@ class Stopped:
     sets: NDArray[np.bool_]
     labels: NDArray[np.int64]
     depth: int
+    probabilities: NDArray[np.float32]
+    empty: NDArray[np.bool_] | None
+    """None from an export whose graphs do not give it, as with `answered`."""
+    answered: NDArray[np.bool_] | None
+
+    @classmethod
+    def of(cls, ids: NDArray[np.int64], depth: int, values: Mapping[str, NDArray[Any]]) -> Self:
+        """From arrays that are named as in `REPORTED`."""
+        flags = values.get("empty"), values.get("answered")
+        return cls(ids, values["sets"], values["label"], depth, values["probabilities"], *flags)
 
 
 @dataclass(frozen=True)
@@ -76,6 +90,8 @@ class Call:
     """From `Predictor.policy`."""
     batch_size: int
     monitored: bool = False
+    top_k: int | None = TOP_K
+    """How many of the best labels get a score, besides the set's members. None: all."""
 
 
 class Engine(ABC):

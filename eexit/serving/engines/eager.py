@@ -17,7 +17,7 @@ from eexit.conformal.exchangeability import confidence
 from eexit.conformal.outputs import Rows
 from eexit.devices import evaluating, serving
 from eexit.inputs import Input, input_key, probe_inputs
-from eexit.methods.base import Answer, Rule, State, select
+from eexit.methods.base import Rule, State, select
 from eexit.metrics.routed import drift_scores
 from eexit.models.backbone import Backbone, Batch, Hidden
 from eexit.models.flops import FlopsModel
@@ -181,11 +181,11 @@ class EagerEngine(Engine):
         confidences = confidence(logits) if call.monitored and position == 0 else None
         depth, stopping = self.model.depths[stop], sum(stops.tolist())
         if stopping == len(batch):
-            return StageResult([stopped(batch.ids, rule.answer(state), depth)], None, confidences)
+            return StageResult([stopped(rule, position, depth, batch.ids, state, logits)], None, confidences)
         if not stopping:
             return StageResult([], batch, confidences)
-        answer = rule.answer(select(state, stops))
-        return StageResult([stopped(batch.ids[stops], answer, depth)], batch[~stops], confidences)
+        found = stopped(rule, position, depth, batch.ids[stops], select(state, stops), logits[stops])
+        return StageResult([found], batch[~stops], confidences)
 
     def room(self, queue: Sequence[ActiveBatch], call: Call) -> tuple[int, bool]:
         """Later rows do not join a batch if they would add too much padding to it."""
@@ -211,8 +211,22 @@ def inferring(device: torch.device) -> Iterator[None]:
         yield
 
 
-def stopped(ids: Tensor, answer: Answer, depth: int) -> Stopped:
-    return Stopped(ids.numpy(), answer.sets.numpy(), answer.label.numpy(), depth)
+def reported(rule: Rule, position: int, state: State, logits: Tensor) -> dict[str, Tensor]:
+    """All that rows which stop at this position report, by the names of an export's outputs."""
+    answer = rule.answer(state)
+    return {
+        "sets": answer.sets,
+        "label": answer.label,
+        "probabilities": rule.probabilities(state, position, logits),
+        "empty": answer.empty,
+        "answered": rule.answered(state, answer),
+    }
+
+
+def stopped(rule: Rule, position: int, depth: int, ids: Tensor, state: State, logits: Tensor) -> Stopped:
+    """The answers of rows that all stop at this position."""
+    values = reported(rule, position, state, logits)
+    return Stopped.of(ids.numpy(), depth, {name: value.numpy() for name, value in values.items()})
 
 
 class Bf16Backbone(Backbone):

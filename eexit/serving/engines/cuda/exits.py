@@ -193,14 +193,14 @@ def sent_logits(reports: Reports, slots: Indices) -> Tensor:
 
 
 class KernelDecider(ExitDecider):
-    """Collects the path scores of the rows that the kernel stops. The rule makes their sets."""
+    """Collects the path scores and logits of the rows that the kernel stops. The rule makes their sets."""
 
     on_device = True
 
     def __init__(self, model: MultiExitModel, rule: PathRule, ids: Sequence[int], watched: bool) -> None:
         super().__init__(rule.schedule, ids, watched)
         self.rule, self.depths = rule, model.depths
-        self.arrivals: dict[int, list[tuple[Indices, NDArray[np.float64]]]] = {}
+        self.arrivals: dict[int, list[tuple[Indices, NDArray[np.float64], NDArray[np.float32]]]] = {}
 
     def prepare(self, exits: Exits) -> None:
         exits.load(self.rule, None if self.confidences is None else self.schedule[0])
@@ -210,16 +210,19 @@ class KernelDecider(ExitDecider):
     ) -> Stops:
         stop = verdicts == STOP
         if stop.any():
-            depth = self.depths[self.schedule[position]]
-            self.arrivals.setdefault(depth, []).append((ids[stop], reports.scores.numpy()[slots[stop]]))
+            scores, logits = reports.scores.numpy()[slots[stop]], reports.logits.numpy()[slots[stop]]
+            self.arrivals.setdefault(position, []).append((ids[stop], scores, logits))
         return stop
 
     @property
     def stopped(self) -> list[Stopped]:
         found = []
-        for depth, parts in self.arrivals.items():
-            ids, scores = (torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True))
-            found.append(stopped(ids, self.rule.answer({"path_score": scores}), depth))
+        for position, parts in self.arrivals.items():
+            ids, scores, logits = (
+                torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True)
+            )
+            depth = self.depths[self.schedule[position]]
+            found.append(stopped(self.rule, position, depth, ids, {"path_score": scores}, logits))
         return found
 
 
@@ -239,10 +242,13 @@ class HostDecider(ExitDecider):
     ) -> Stops:
         rows = torch.from_numpy(ids)
         state = self.take(self.waiting[position], len(ids)) if position else select(self.started, rows)
-        state, stop = self.rule.advance(state, position, sent_logits(reports, slots))
+        logits = sent_logits(reports, slots)
+        state, stop = self.rule.advance(state, position, logits)
         if stop.any():
             depth = self.depths[self.schedule[position]]
-            self.stopped.append(stopped(rows[stop], self.rule.answer(select(state, stop)), depth))
+            self.stopped.append(
+                stopped(self.rule, position, depth, rows[stop], select(state, stop), logits[stop])
+            )
         if not stop.all():
             self.waiting[position + 1].append(select(state, ~stop))
         return stop.numpy()

@@ -105,7 +105,7 @@ def exit_test(
             tl.store(running + slot, (verdict == RUN_ON).to(tl.int8))
             if stops:
                 tl.store(sent_scores + own, path_score, real)
-            if tl.load(table + SENDS_LOGITS) > 0:
+            if stops | (tl.load(table + SENDS_LOGITS) > 0):
                 tl.store(sent_logits + own, logits, real)
             # The host reads those two as soon as it sees the flag, so they must reach it first.
             tl.debug_barrier()

@@ -115,8 +115,8 @@ class CompiledStages:
         backbone, layouts = self.model.backbone, {}
         with serving(self.gpu.device):
             hidden = backbone.embed({name: value.to(self.gpu.device) for name, value in self.example.items()})
-            for depth in range(1, self.model.depths[-1] + 1):
-                hidden = backbone.run(hidden, depth - 1, depth)
+            for depth in range(self.model.depths[-1] + 1):
+                hidden = backbone.run(hidden, max(0, depth - 1), depth)
                 shape = hidden.values.shape[2 if self.is_text else 1 :]
                 layouts[depth] = torch.empty(shape, dtype=hidden.values.dtype, device="meta")
         return layouts

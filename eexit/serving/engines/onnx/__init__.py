@@ -32,7 +32,7 @@ from eexit.run.certificate import (
     read_certificate,
     read_json,
 )
-from eexit.serving.engines import Call, Engine, InputRows, StageResult, Stopped, not_finite
+from eexit.serving.engines import REPORTED, Call, Engine, InputRows, StageResult, Stopped, not_finite
 from eexit.serving.predictor import Loading, Predictor
 
 logger = logging.getLogger("eexit")
@@ -114,9 +114,13 @@ def run_graph(
     running = OnnxBatch(batch.ids, values)
     if not (stopping := np.count_nonzero(stop)):
         return StageResult([], running, confidences)
+    answers = {name: values[name] for name in REPORTED if name in values}
+    if "probabilities" not in answers:  # An older export's graphs give only the logits.
+        odds = np.exp(values["logits"] - values["logits"].max(-1, keepdims=True))
+        answers["probabilities"] = odds / odds.sum(-1, keepdims=True)
     if stopping == len(stop):
-        return StageResult([Stopped(batch.ids, values["sets"], values["label"], depth)], None, confidences)
-    found = Stopped(batch.ids[stop], values["sets"][stop], values["label"][stop], depth)
+        return StageResult([Stopped.of(batch.ids, depth, answers)], None, confidences)
+    found = Stopped.of(batch.ids[stop], depth, select_arrays(answers, stop))
     return StageResult([found], running[~stop], confidences)
 
 

@@ -1,6 +1,6 @@
 """Writing a model as ONNX stages, with a calibrated rule traced into the end of each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
@@ -25,6 +25,7 @@ from eexit.models.storage import probe_logits
 from eexit.preprocessing import Arrays
 from eexit.run.certificate import START, TOKENIZER
 from eexit.run.writing import stored_rule
+from eexit.serving.engines.eager import reported
 from eexit.serving.engines.onnx import NEXT, Graph, OnnxBatch, OnnxEngine, run_graph
 from eexit.serving.engines.onnx.tracing import Named, in_int8, trace_graph
 
@@ -40,25 +41,45 @@ def stage(model: MultiExitModel, start: int, stop: int, last: bool, values: Name
     return {"logits": logits} if last else {"logits": logits, "hidden": hidden.values}
 
 
-def write_stages(folder: Path, model: MultiExitModel, schedule: Sequence[int], int8: bool) -> dict[str, Any]:
-    """Write graphs that end at the logits, and return the part of the manifest that `OnnxEngine` reads."""
-    manifest: dict[str, Any] = write_preprocessing(folder, model) | {"stages": []}
-    converted, text = in_int8(model) if int8 else model, model.kind != "image"
+def write_stages(
+    folder: Path, model: MultiExitModel, schedule: Sequence[int], int8: bool, fallback: bool = False
+) -> dict[str, Any]:
+    """Write graphs that end at the logits, and return the part of the manifest that `OnnxEngine` reads.
+
+    With `fallback`, one more stage follows the int8 ones. It starts again from the input, and runs the whole
+    model in float32.
+    """
+    last = len(model.depths) - 1
+    if fallback and not (int8 and schedule[-1] == last):
+        raise EexitError("A float32 stage can follow only int8 stages that end at the model's last exit.")
+    manifest: dict[str, Any] = write_preprocessing(folder, model)
+    passes = [(in_int8(model) if int8 else model, schedule), *([(model, [last])] if fallback else [])]
+    stages: list[dict[str, Any]] = []
+    for number, (converted, exits) in enumerate(passes):
+        for graph, stop in zip(trace_stages(converted, exits), exits, strict=True):
+            name = f"stage_{len(stages) + 1:02}.onnx"
+            save(graph, folder / name)
+            stages.append({"file": name, "blocks": number * model.depths[last] + model.depths[stop]})
+    manifest["stages"] = stages
+    if fallback or not int8:
+        exits = list(passes[-1][1])
+        exact = OnnxEngine(folder, manifest | {"stages": stages[-len(exits) :]})
+        found = torch.from_numpy(exact.logits(probe_inputs(model.kind)))
+        if not agree(found, probe_logits(model)[:, exits]):
+            raise EexitError("The ONNX graphs do not reproduce the model's logits.")
+    return manifest
+
+
+def trace_stages(model: MultiExitModel, schedule: Sequence[int]) -> Iterator[onnx.ModelProto]:
+    """The graphs of one pass over the input."""
     values = model.prepare(probe_inputs(model.kind)[1:] * EXAMPLE_ROWS)
     values.pop("attention_mask", None)
     for start, stop in tqdm(list(pairwise((-1, *schedule))), desc="export", leave=False, disable=None):
-        function = partial(stage, converted, start, stop, stop == schedule[-1])
-        graph, values = trace_graph(function, values, converted, text)
+        function = partial(stage, model, start, stop, stop == schedule[-1])
+        graph, values = trace_graph(function, values, model, model.kind != "image")
         if not model.heads.chained:
             del values["logits"]
-        name = f"stage_{len(manifest['stages']) + 1:02}.onnx"
-        save(graph, folder / name)
-        manifest["stages"].append({"file": name, "blocks": model.depths[stop]})
-    if not int8:
-        found = OnnxEngine(folder, manifest).logits(probe_inputs(model.kind), 1)
-        if not agree(torch.from_numpy(found), probe_logits(model)[:, list(schedule)]):
-            raise EexitError("The ONNX graphs do not reproduce the model's logits.")
-    return manifest
+        yield graph
 
 
 def save(graph: onnx.ModelProto, path: Path) -> None:
@@ -99,9 +120,9 @@ def exit_test(rule: Rule, position: int, values: Named) -> Named:
         rule = rule.model_copy(update={"budget": values["budget"]})
     state = {name.removeprefix(STATE): value for name, value in values.items() if name.startswith(STATE)}
     state, stop = rule.advance(state, position, values[EXIT_LOGITS])
-    answer, last = rule.answer(state), position + 1 == len(rule.schedule)
-    results = {"stop": stop, "sets": answer.sets, "label": answer.label}
-    return results if last else results | named(state)
+    results = {"stop": stop} | reported(rule, position, state, values[EXIT_LOGITS])
+    results |= {} if position + 1 == len(rule.schedule) else named(state)
+    return {name: value.clone() for name, value in results.items()}  # One tensor cannot have two names.
 
 
 def first_values(rule: Rule, rows: Rows) -> Named:
@@ -123,7 +144,7 @@ def check_graphs(graphs: list[onnx.ModelProto], rule: Rule, logits: Tensor) -> N
     """Refuse graphs that decide otherwise than the rule. Noise keeps the rows off the threshold itself."""
     logits = logits + 0.01 * torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
     rows = rule.example_rows(len(logits))
-    expected = route(rule, logits, rows)
+    expected, state = route(rule, logits, rows), rule.start(rows)
 
     def step(graph: Graph, exit_index: int, values: Arrays) -> Arrays:
         own = values["path"][:, exit_index]
@@ -131,13 +152,22 @@ def check_graphs(graphs: list[onnx.ModelProto], rule: Rule, logits: Tensor) -> N
 
     values = {name: value.numpy() for name, value in (first_values(rule, rows) | {"path": logits}).items()}
     batch: Any = OnnxBatch(np.arange(len(logits)), values)
-    for graph, exit_index in zip(graphs, rule.schedule, strict=True):
+    for position, (graph, exit_index) in enumerate(zip(graphs, rule.schedule, strict=True)):
+        state = rule.advance(state, position, logits[:, exit_index])[0]
+        own = reported(rule, position, state, logits[:, exit_index])
         result = run_graph(
             partial(step, Graph(graph.SerializeToString(), threads=1), exit_index), exit_index, batch
         )
         for part in result.stopped:
-            pairs = ((part.sets, expected.sets), (part.labels, expected.label), (part.depth, expected.exit))
-            if not all(np.all(found == wanted.numpy()[part.ids]) for found, wanted in pairs):
+            pairs: tuple[tuple[Any, Tensor], ...] = (
+                (part.sets, expected.sets),
+                (part.labels, expected.label),
+                (part.depth, expected.exit),
+                (part.empty, expected.empty),
+                (part.answered, own["answered"]),
+                (part.probabilities, own["probabilities"]),
+            )
+            if not all(np.allclose(found, wanted.numpy()[part.ids], 0, 1e-4) for found, wanted in pairs):
                 raise EexitError(
                     "The ONNX graphs do not reproduce this run's rule, as when many scores tie at its "
                     "threshold. Recalibrate it with another --score."
