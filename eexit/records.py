@@ -90,6 +90,11 @@ class Metrics(Results):
     empty_rate: float
     accuracy: float
     accuracy_by_exit: list[float]
+    score_ece: float | None
+    answered_rate: float | None
+    answered_error: float | None
+    """None if no row is answered."""
+    undercovered: list[dict[str, Any]] | None
     expected_depth: float
     depth_fraction: float
     flops_fraction: float
@@ -110,7 +115,9 @@ class Diagnostics(Results):
     """Figures about a run's rule that certify nothing."""
 
     test: dict[str, list[dict[str, Any]]] | None
-    """The test rows by label, by exit and by set size."""
+    """The test rows by label, exit and set size."""
+    answers: dict[str, Any] | None
+    """The test rows by score, and their commonest confusions."""
     theorem_2: dict[str, Any] | None
     budgets: list[dict[str, float]] | None
     frontier: dict[str, Any] | None

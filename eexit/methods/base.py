@@ -40,6 +40,9 @@ class Decisions(Answer):
     """[rows]: the index of the last exit that ran."""
     notes: State = field(default_factory=dict)
     """What `Rule.notes` said of each row when it stopped."""
+    score: Tensor | None = None
+    """[rows]: the probability of `label`. It and `answered` are given only when they are asked for."""
+    answered: Tensor | None = None
 
 
 class Rule(Record, ABC):
@@ -62,6 +65,8 @@ class Rule(Record, ABC):
 
     schedule: tuple[int, ...]
     """The exits it reads, as increasing indices from 0. Every row stops at the last one."""
+    head_temperatures: tuple[float, ...] = ()
+    """For each of the model's exits, what its logits are divided by for `probabilities`. By default, 1."""
 
     @abstractmethod
     def start(self, rows: Rows) -> State:
@@ -80,6 +85,8 @@ class Rule(Record, ABC):
 
         `state` is the one that `step` gave for these logits.
         """
+        if self.head_temperatures:
+            logits = logits.float() / self.head_temperatures[self.schedule[position]]
         return logits.softmax(-1, dtype=torch.float32)
 
     def answered(self, state: State, answer: Answer) -> Tensor:
@@ -147,6 +154,11 @@ class Rule(Record, ABC):
         return threshold + rounding
 
     @property
+    def abstains(self) -> bool:
+        """Whether `answered` tells rows apart, so that the answered rows get figures of their own."""
+        return self.gives_sets
+
+    @property
     def groups(self) -> list[str] | None:
         """The groups that have a threshold, for a rule that needs each row's group."""
         return None
@@ -186,8 +198,8 @@ class Rule(Record, ABC):
         return None
 
     def without_thresholds(self) -> dict[str, Any]:
-        """All of the rule that was settled before calibration, as plain data."""
-        return self.model_dump(exclude=set(self.calibrated))
+        """All that decides its sets and was settled before calibration, as plain data."""
+        return self.model_dump(exclude={*self.calibrated, "head_temperatures"})
 
     def notes(self, state: State) -> State:
         """What `observe` needs to know about stopped rows, besides their answers."""

@@ -18,6 +18,7 @@ from eexit.errors import EexitError
 from eexit.methods.base import Claim, Rule
 from eexit.methods.scoring import Scoring
 from eexit.methods.settings import MethodSettings
+from eexit.methods.temperatures import head_temperatures
 from eexit.records import CoverageFloor
 
 EXCHANGEABLE = "New rows are exchangeable with the calibration rows; the floors need them independent too."
@@ -60,6 +61,8 @@ class Method(ABC):
     """What a search on the design role chose and estimated, for the claim."""
     frontier: dict[str, Any] | None = field(default=None, metadata=NOT_STORED)
     """What a search saw of the other methods, for diagnostics.json."""
+    head_temperatures: tuple[float, ...] = field(default=(), kw_only=True)
+    """Those of the scores that its rule reports."""
 
     def check(self, n_calibration: int, depths: tuple[int, ...] | None = None) -> None:
         """Refuse settings that cannot work. `depths` is the blocks run by each exit, where known."""
@@ -68,6 +71,16 @@ class Method(ABC):
     def designed(self, design: ExitOutputs | None, n_calibration: int | None = None) -> Self:
         """Make the choices that are this method's own. Of the calibration role it may know only the size."""
         return self
+
+    def scaled(self, design: ExitOutputs | None) -> Self:
+        """The method with temperatures for its scores, unless it has them or there is no design role."""
+        if design is None or self.head_temperatures:
+            return self
+        return replace(self, head_temperatures=head_temperatures(design))
+
+    def completed(self, rule: Rule) -> Rule:
+        """A calibrated rule with the choices that every method makes alike."""
+        return rule.model_copy(update={"head_temperatures": rule.head_temperatures or self.head_temperatures})
 
     @classmethod
     def needs_train(cls, settings: MethodSettings) -> bool:
@@ -105,12 +118,18 @@ class Method(ABC):
         rule, claim = method.calibrate(calibration.main)
         if claim.certified and (second := calibration.second) is not None:
             rule, claim = method.joined((rule, claim), method.calibrate(second))
+        rule = self.completed(rule)
         if not claim.certified:
             return rule, claim
         assumptions = [*claim.assumptions, UNSEEN_BY_BACKBONE, NOT_PICKED]
         if claim.rank and claim.n_calibration < rows_needed(self.settings.alpha, self.settings.delta):
             assumptions.append(KNOWN_LABELS)  # So few rows can easily hold none of the unknown labels.
         return rule, claim.model_copy(update={"assumptions": unique(tuple(assumptions))})
+
+    def certify_served(self, calibration: ExitOutputs, rounding: float) -> tuple[Rule, Claim]:
+        """`certify`, for an engine whose logits may move by `rounding` between calibration and serving."""
+        rule, claim = self.certify(calibration)
+        return rule.widened(rounding), claim
 
     def with_high_probability(self) -> Self:
         """The method with a claim that holds for all but a share delta of the calibration draws."""

@@ -58,9 +58,18 @@ class PathRule(ScoredRule):
         if self.policy is None:
             size = set_sizes(state["path_score"] <= self.limit(state))
             return state, is_eligible(size, self.budget, self.on_empty)
+        if least := self.policy.min_probability:
+            members = self.probabilities(state, position, logits) * self.answer(state).sets
+            state = state | {"likely": members.sum(-1) >= least}
         if position == self.last_position:
             return state, torch.ones(logits.shape[0], dtype=torch.bool)
-        return state, self.policy.stops(self.prefix(state, position), self.budget, self.on_empty, self.seed)
+        stop = self.policy.stops(self.prefix(state, position), self.budget, self.on_empty, self.seed)
+        return state, stop & state["likely"] if least else stop
+
+    def answered(self, state: State, answer: Answer) -> Tensor:
+        """A single label that is less likely than the policy asks is not answered, even at the last exit."""
+        answered = super().answered(state, answer)
+        return answered & state["likely"] if "likely" in state else answered
 
     def answer(self, state: State) -> Answer:
         return fill_empty(state["path_score"] <= self.limit(state), state["path_score"], self.on_empty)
@@ -166,7 +175,10 @@ class Pathwise(Method):
             **thresholds,
         )
         return rule.stopping_by(
-            slack=policy.slack, continuation=policy.continuation, max_depth=policy.max_depth
+            slack=policy.slack,
+            continuation=policy.continuation,
+            max_depth=policy.max_depth,
+            min_probability=policy.min_probability,
         )
 
     def terminal_scores(self, outputs: ExitOutputs) -> Tensor:

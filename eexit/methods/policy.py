@@ -46,6 +46,8 @@ class Policy(Record):
     slack: tuple[Annotated[float, Field(ge=0)], ...] = ()
     continuation: tuple[Share, ...] = ()
     max_depth: Annotated[int, Field(ge=1, strict=True)] | None = None
+    min_probability: Share = 0.0
+    """The least probability that the labels of a row's set must have together, for it to stop."""
     busy_budget: Annotated[int, Field(ge=1, lt=2**31, strict=True)] | None = None
     """The budget at full load."""
     load: float | Callable[[], float] = Field(default=0.0, exclude=True)

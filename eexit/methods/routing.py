@@ -9,18 +9,25 @@ from eexit.methods.base import Decisions, Rule, State, select
 __all__ = ["Decisions", "route"]
 
 
-def route(rule: Rule, logits: Tensor, rows: Rows) -> Decisions:
-    """What the live predictor would return for these logits [rows, exits, labels]."""
+def route(rule: Rule, logits: Tensor, rows: Rows, scored: bool = False) -> Decisions:
+    """What the live predictor would return for these logits [rows, exits, labels].
+
+    `scored` adds each row's score, and whether it is answered.
+    """
     state, alive = rule.start(rows), torch.arange(len(rows))
     answers, notes = [], []
     for position, exit_index in enumerate(rule.schedule):
-        state, stop = rule.advance(state, position, logits[:, exit_index].index_select(0, alive))
+        own = logits[:, exit_index].index_select(0, alive)
+        state, stop = rule.advance(state, position, own)
         if len(alive) and not stop.any():
             continue
         stopped, where = select(state, stop), alive[stop]
-        answers.append(
-            vars(rule.answer(stopped)) | {"exit": torch.full_like(where, exit_index), "row": where}
-        )
+        answer = rule.answer(stopped)
+        answers.append(vars(answer) | {"exit": torch.full_like(where, exit_index), "row": where})
+        if scored:
+            probabilities = rule.probabilities(stopped, position, own[stop])
+            answers[-1]["score"] = probabilities.gather(1, answer.label[:, None])[:, 0]
+            answers[-1]["answered"] = rule.answered(stopped, answer)
         notes.append(rule.notes(stopped))
         state, alive = select(state, ~stop), alive[~stop]
         if not len(alive):

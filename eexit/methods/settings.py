@@ -139,6 +139,7 @@ class PolicySettings(Settings):
         continuation: The chance of running on when a row could stop. One value, or one an exit.
         max_depth: The most blocks that a row may run.
         fit: Fit slack and continuation on the design role.
+        min_probability: Stop, and answer, only if the set's labels have this probability together.
     """
 
     prefix = "--policy."
@@ -147,8 +148,10 @@ class PolicySettings(Settings):
     continuation: float | list[float] = 0.0
     max_depth: int | None = None
     fit: bool = False
+    min_probability: float = 0.0
 
     def check(self) -> None:
+        check_range("--policy.min_probability", self.min_probability, 0, 1)
         for slack in self.slack if isinstance(self.slack, list | tuple) else [self.slack]:
             check_range("--policy.slack", slack, 0)
         if self.fit and (self.slack or self.continuation):

@@ -75,6 +75,16 @@ class StochasticRule(Rule):
     def answer(self, state: State) -> Answer:
         return self.rule.answer(state)
 
+    def probabilities(self, state: State, position: int, logits: Tensor) -> Tensor:
+        return self.rule.probabilities(state, position, logits + state["noise"].to(logits))
+
+    def answered(self, state: State, answer: Answer) -> Tensor:
+        return self.rule.answered(state, answer)
+
+    @property
+    def abstains(self) -> bool:
+        return self.rule.abstains
+
     def with_policy(self, **policy: Any) -> Self:
         fresh = policy.pop("fresh_draws", self.fresh_draws)
         if not isinstance(fresh, bool):

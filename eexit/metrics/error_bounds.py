@@ -17,6 +17,7 @@ from eexit.metrics.routed import row_figures
 from eexit.records import Bound
 
 LOSS = "0-1 error of the best label"
+ANSWERED = "clopper_pearson_answered"
 IN_CERTIFICATE = ("equation_2", "equation_8")
 FITTED = "These rows fitted the weights. A network that memorises random labels would get a small value too."
 CALIBRATED = "These rows set the predictor's threshold, so they are not held out from it."
@@ -29,6 +30,7 @@ class Sample(NamedTuple):
 
     exits: Tensor
     wrong: Tensor
+    answered: Tensor
     leaked: int = 0
     """Further rows, whose inputs fitted the model. They count as errors, at whichever exit is bounded."""
 
@@ -55,6 +57,14 @@ class Routed:
         tallies = [sample.tally(exit_index) for sample in self.samples]
         return max((clopper_pearson(errors, n, delta / self.choices), n, errors) for n, errors in tallies)
 
+    def among_answered(self) -> "Routed":
+        """The same for the answered rows alone."""
+        samples = (
+            Sample(exits[answered], wrong[answered], answered[answered], leaked)
+            for exits, wrong, answered, leaked in self.samples
+        )
+        return replace(self, samples=tuple(samples))
+
     def proven(self, delta: float) -> float | str:
         return self.doubt or self.upper_bound(None, delta)[0]
 
@@ -71,13 +81,16 @@ def route_role(
     """`choices` is how many predictors the calibration rows chose among, or None if there is no such list."""
     rows, earlier = outputs[role], [other for other in keys if other not in (role, "test")]
     figures = row_figures(rule, rows, own=False)
-    exits, wrong = figures["exit"].long(), 1 - figures["accuracy"].long()
+    parts = (figures["exit"].long(), 1 - figures["accuracy"].long(), figures["answered"].bool())
     main, leaked = rows.marked(MAIN), rows.marked(LEAKED)
     if rows.marks is None:
         second = fresh_rows(rows.rows.keys, [keys[other] for other in earlier])
     else:
         second = rows.marked(SECOND) & ~leaked if rows.marked(SECOND).any() else main
-    samples = (Sample(exits[main], wrong[main]), Sample(exits[second], wrong[second], int(leaked.sum())))
+    samples = tuple(
+        Sample(parts[0][kept], parts[1][kept], parts[2][kept], further)
+        for kept, further in ((main, 0), (second, int(leaked.sum())))
+    )
     routed = Routed(role, samples)
     if role == "train":
         return replace(routed, doubt=FITTED)
@@ -99,16 +112,21 @@ def describe_policy(rule: Rule) -> dict[str, Any]:
 
 
 def binomial_bounds(routed: Routed, rule: Rule, depths: tuple[int, ...], delta: float) -> list[Bound]:
-    """One on all rows, then one for each exit that rows reach. The scheduled exits share one delta."""
+    """One on all rows, one for each exit that rows reach, and one on the answered rows if there are any.
 
-    def bound(name: str, exit_index: int | None, level: float) -> Bound:
-        value, n, errors = routed.upper_bound(exit_index, level)
+    The scheduled exits share one delta.
+    """
+
+    def bound(
+        name: str, exit_index: int | None, level: float, rows: Routed = routed, loss: str = LOSS
+    ) -> Bound:
+        value, n, errors = rows.upper_bound(exit_index, level)
         return Bound(
             name=name,
             role=routed.role,
             value=value,
             certified=True,
-            loss=LOSS,
+            loss=loss,
             exit=None if exit_index is None else depths[exit_index],
             rows=n,
             delta=level,
@@ -118,10 +136,13 @@ def binomial_bounds(routed: Routed, rule: Rule, depths: tuple[int, ...], delta: 
 
     policy, each = describe_policy(rule), delta / len(rule.schedule)
     reached = routed.samples[0].exits.unique().tolist()
-    return [
+    bounds = [
         bound("clopper_pearson", None, delta),
         *(bound("clopper_pearson_at_exit", at, each) for at in reached),
     ]
+    if rule.abstains and routed.samples[0].answered.any():
+        bounds.append(bound(ANSWERED, None, delta, routed.among_answered(), f"{LOSS}, on the answered rows"))
+    return bounds
 
 
 def observe(routed: Routed, rule: Rule, depths: tuple[int, ...], n: int, delta: float) -> Observed:

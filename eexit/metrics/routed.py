@@ -12,9 +12,17 @@ from torch import Tensor, nn
 
 from eexit.conformal.exchangeability import LEVEL, confidence, coverage_p, label_free_scores, two_sample_p
 from eexit.conformal.outputs import BY_ROW, LEAKED, SECOND, Chunk, Costs, ExitOutputs
-from eexit.conformal.scores import UNSEEN, holds_label
+from eexit.conformal.scores import holds_label
 from eexit.methods.base import Claim, Rule
 from eexit.methods.routing import Decisions, route
+from eexit.metrics.answers import (
+    answered_figures,
+    by_score,
+    calibration_error,
+    confusions,
+    name_of,
+    undercovered,
+)
 from eexit.metrics.sums import (
     ExitAccuracy,
     ExitCalibrationError,
@@ -35,6 +43,9 @@ STANDARD = (
     "singleton_rate",
     "empty_rate",
     "latency_fraction",
+    "label",
+    "score",
+    "answered",
 )
 """What `row_figures` gives for any rule."""
 CHIEF_FIGURES = ("n_test", "coverage", "set_size", "accuracy", "flops_fraction")
@@ -56,8 +67,8 @@ class RoutedMetrics(nn.Module):
         self.information = ExitInformation(len(costs.depths), **metric_options)
         self.reliability = ExitCalibrationError(len(costs.depths), **metric_options)
 
-    def update(self, chunk: Chunk) -> Decisions:
-        decisions = route(self.rule, chunk.logits, chunk.rows)
+    def update(self, chunk: Chunk, scored: bool = False) -> Decisions:
+        decisions = route(self.rule, chunk.logits, chunk.rows, scored)
         self.sets.update(decisions, chunk.labels)
         self.depth.update(decisions.exit)
         self.flops.update(chunk.costs.spent(self.rule.schedule, decisions.exit), chunk.costs.full)
@@ -99,7 +110,10 @@ def row_figures(
     names, full = list[str](), outputs.costs.full.mean()
 
     def of_chunk(chunk: Chunk) -> Tensor:
-        decisions = route(rule, chunk.logits, chunk.rows) if metrics is None else metrics.update(chunk)
+        decisions = (
+            route(rule, chunk.logits, chunk.rows, True) if metrics is None else metrics.update(chunk, True)
+        )
+        assert decisions.score is not None and decisions.answered is not None
         costs, sizes = chunk.costs, decisions.sets.sum(-1)
         depths = torch.tensor(costs.depths).double()[decisions.exit]
         figures = {
@@ -112,6 +126,9 @@ def row_figures(
             "accuracy": decisions.label == chunk.labels,
             "expected_depth": depths,
             "exit": decisions.exit,
+            "label": decisions.label,
+            "score": decisions.score,
+            "answered": decisions.answered,
         }
         if seconds := costs.latency:
             figures["latency_fraction"] = seconds.spent(rule.schedule, decisions.exit) / seconds.full
@@ -135,14 +152,22 @@ def means_by(keys: Tensor, figures: dict[str, Tensor], names: Sequence[str]) -> 
     }
 
 
-def measure(rule: Rule, outputs: ExitOutputs) -> Metrics:
-    """The contents of metrics.json: the standard figures, the method's own, and figures by group."""
+def measure(rule: Rule, outputs: ExitOutputs, promised: float | None = None) -> Metrics:
+    """The contents of metrics.json: the standard figures, the method's own, and figures by group.
+
+    Given the `promised` coverage, it also lists the labels that fall far short of it.
+    """
     outputs = outputs.main
     # The outputs are whole here, so under DDP there is nothing to wait for from other processes.
     metrics = RoutedMetrics(rule, outputs.costs, sync_on_compute=False)
     figures = row_figures(rule, outputs, metrics=metrics)
     own = {name: float(values.nanmean()) for name, values in figures.items() if name not in STANDARD}
     measured = Metrics({"n_test": len(outputs)} | metrics.compute() | own)
+    measured["score_ece"] = calibration_error(figures["score"], figures["accuracy"])
+    if rule.abstains:
+        measured |= answered_figures(figures["answered"].bool(), figures["accuracy"])
+    if promised and (short := undercovered(outputs.labels, figures["coverage"], promised)):
+        measured["undercovered"] = short
     if (groups := rule.groups_of(outputs)) is not None:
         numbers = {name: number for number, name in enumerate(sorted(set(groups)))}
         means = means_by(torch.tensor([numbers[group] for group in groups]), figures, BY_GROUP)
@@ -176,7 +201,7 @@ def check_exchangeability(
 
 def measure_and_check(rule: Rule, claim: Claim, reference: np.ndarray | None, test: ExitOutputs) -> Metrics:
     """Measure a test role's samples, and compare its rows with the calibration rows' `drift_scores`."""
-    metrics = measure(rule, test)
+    metrics = measure(rule, test, 1 - claim.alpha if claim.certified and rule.gives_sets else None)
     if reference is not None:
         metrics["exchangeability"] = check_exchangeability(claim, reference, test.main, metrics.coverage)
     others = {"new_inputs": test.marked(SECOND) & ~test.marked(LEAKED), "by_row": test.marked(BY_ROW)}
@@ -198,22 +223,28 @@ class Example:
     size: int
     depth: int
     covered: bool
-
-
-def name_of(label: int, names: Sequence[str]) -> str | None:
-    return None if label == UNSEEN else names[label]
+    score: float | None = None
+    answered: bool | None = None
 
 
 def break_down(rule: Rule, test: ExitOutputs, names: Sequence[str]) -> dict[str, Any]:
-    """The entry "test" of diagnostics.json."""
+    """The entries "test" and "answers" of diagnostics.json."""
     figures = row_figures(rule, test, own=False)
     keys = (test.labels, figures["set_size"], figures["expected_depth"])
-    by_label, by_size, by_depth = (means_by(each, figures, MEANS) for each in keys)
-    return {
+    figures["answered_rate"] = figures["answered"]
+    figures["wrongly_answered_rate"] = figures["answered"] * (1 - figures["accuracy"])
+    means = (*MEANS, "answered_rate", "wrongly_answered_rate")
+    by_label, by_size, by_depth = (means_by(each, figures, means) for each in keys)
+    parts = {
         "by_label": [{"label": name_of(label, names)} | row for label, row in by_label.items()],
         "by_exit": [{"exit": depth} | row for depth, row in by_depth.items()],
         "by_set_size": [{"size": size} | row for size, row in by_size.items()],
     }
+    answers = {
+        "by_score": by_score(figures["score"], figures["accuracy"]),
+        "confusions": confusions(test.labels, figures["label"].long(), figures["answered"].bool(), names),
+    }
+    return {"test": parts, "answers": answers}
 
 
 def examples(rule: Rule, test: ExitOutputs, names: Sequence[str], count: int) -> list[Example]:
@@ -229,7 +260,8 @@ def examples(rule: Rule, test: ExitOutputs, names: Sequence[str], count: int) ->
 
 def example(rule: Rule, chunk: Chunk, place: int, names: Sequence[str], row: int) -> Example:
     one = slice(place, place + 1)
-    decisions = route(rule, chunk.logits[one], chunk.rows[one])
+    decisions = route(rule, chunk.logits[one], chunk.rows[one], scored=True)
+    assert decisions.score is not None and decisions.answered is not None
     truth, best, members = int(chunk.labels[one]), int(decisions.label), decisions.sets[0].nonzero()[:, 0]
     listed = sorted(members.tolist(), key=lambda member: member != best)[:LISTED_MEMBERS]
     return Example(
@@ -240,4 +272,6 @@ def example(rule: Rule, chunk: Chunk, place: int, names: Sequence[str], row: int
         len(members),
         chunk.costs.depths[int(decisions.exit)],
         truth in members,
+        float(decisions.score),
+        bool(decisions.answered),
     )

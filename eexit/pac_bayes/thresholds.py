@@ -58,8 +58,8 @@ class ThresholdGrid:
         """`design` has the logits of the prior's mean."""
         check_supported(settings)
         drawn = noise.drawn(design)
-        method = design_method(settings, drawn, drawn.n_exits, n_calibration)
-        rule = method.calibrate(drawn)[0]
+        method = design_method(settings, drawn, drawn.n_exits, n_calibration).scaled(drawn)
+        rule = method.completed(method.calibrate(drawn)[0])
         provisional = StochasticRule.model_validate({"schedule": rule.schedule, "rule": rule, "noise": noise})
         return cls(method, noise, method.threshold_grid(drawn).unique(), provisional)
 

@@ -9,6 +9,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from eexit.metrics.routed import Example
 from eexit.records import Diagnostics, Metrics
+from eexit.report.answers import confusion_blocks, describe_answered, score_blocks
 from eexit.report.page import (
     COLOURS,
     MARKERS,
@@ -36,6 +37,7 @@ from eexit.report.sections import (
     path_sections,
     search_sections,
     section_blocks,
+    sections_of,
     share_bar,
     verdict_sections,
 )
@@ -43,6 +45,8 @@ from eexit.run.folder import Run
 
 SHOWN_ROWS, LISTED_ROWS = 10, 1000
 EXACT_SIZES = 5
+NOTABLE_LOSS = 0.02
+NAMED_LABELS = 3
 COVERAGE_COLUMNS = ("Test rows", "Coverage (95% interval)", "Mean set size", "Mean blocks")
 
 Figures = Mapping[str, Any]
@@ -52,11 +56,19 @@ class CoverageSections(PromiseSections):
     example_columns = ("True label", "Set returned", "Covered")
 
     def measured(self, metrics: Metrics) -> list[Line]:
-        return [
+        lines = [
             ("coverage", f"{metrics.coverage:.3f}"),
             ("mean set size", f"{metrics.set_size:.2f} ({metrics.singleton_rate:.0%} have one label)"),
             ("accuracy", f"{metrics.accuracy:.3f} (last exit alone {metrics.accuracy_by_exit[-1]:.3f})"),
         ]
+        if metrics.answered_rate is not None and sections_of(self.run).has_classes:
+            lines.append(("answered", f"{describe_answered(metrics)}. A row is answered if it has one label"))
+        return lines
+
+    def warnings(self, metrics: Metrics) -> list[str]:
+        if not sections_of(self.run).has_classes:
+            return []
+        return [*filter(None, [accuracy_warning(self.run, metrics), class_warning(self.run, metrics)])]
 
     def brief(self, metrics: Metrics) -> str:
         return "coverage {coverage:.3f}, set size {set_size:.2f}, accuracy {accuracy:.3f}".format(**metrics)
@@ -95,10 +107,12 @@ class CoverageSections(PromiseSections):
                 *coverage_blocks(self.run, metrics, test),
                 *exit_blocks(metrics, test),
                 *size_blocks(metrics, test),
+                *score_blocks(metrics, diagnostics),
+                *confusion_blocks(diagnostics),
             ]
         return [
             *measured,
-            *frontier_blocks(diagnostics),
+            *frontier_blocks(diagnostics, own_point(self.run)),
             *section_blocks(frontier_sections(diagnostics)),
             *bound_blocks(self.run.certificate),
         ]
@@ -117,6 +131,42 @@ class CoverageSections(PromiseSections):
     def example_cells(cls, example: Example) -> list[str]:
         truth = UNKNOWN_LABEL if example.truth is None else example.truth
         return [truth, describe_set(example), "yes" if example.covered else "NO"]
+
+
+def accuracy_warning(run: Run, metrics: Metrics) -> str | None:
+    """A warning if stopping early gives up accuracy, with the options that win it back."""
+    last = metrics.accuracy_by_exit[-1]
+    if last is None or last - metrics.accuracy < max(NOTABLE_LOSS, 2 / metrics.n_test):
+        return None
+    remedy = (
+        "Let a row stop only when its label is likely, with --policy.min_probability 0.9"
+        if run.rule.free_policy
+        else "Use --method pathwise with --policy.min_probability 0.9"
+    )
+    return (
+        f"Stopping early costs accuracy: `label` is right for {metrics.accuracy:.1%} of these rows, and the "
+        f"last exit alone for {last:.1%}. {remedy}, or promise the labels themselves with --max_error."
+    )
+
+
+def class_warning(run: Run, metrics: Metrics) -> str | None:
+    """A warning if some labels are covered far less than all rows are promised."""
+    if not (short := metrics.undercovered):
+        return None
+    named = [
+        f"{run.label_names[row['label']]!r} ({row['coverage']:.0%} of {row['n_test']:,} rows)"
+        for row in short[:NAMED_LABELS]
+    ]
+    more = f", and {len(short) - NAMED_LABELS} more" if len(short) > NAMED_LABELS else ""
+    remedy = (
+        "More calibration rows of those labels would steady their thresholds."
+        if run.rule.thresholds_by == "label"
+        else "The promise is an average over all labels. --method mondrian_label makes it for each."
+    )
+    return (
+        f"Some labels are covered far less than the promised {1 - run.certificate.alpha:.0%}: "
+        f"{', '.join(named)}{more}. {remedy}"
+    )
 
 
 def describe_set(example: Example) -> str:
@@ -242,7 +292,24 @@ def curves(diagnostics: Diagnostics) -> dict[str, Points]:
     return {"single_exit": [(each["cost"], each["set_size"]) for each in exits]} if exits else {}
 
 
-def frontier_blocks(diagnostics: Diagnostics) -> list[Block]:
+def own_point(run: Run) -> tuple[float, float] | None:
+    """The run's (cost, set size), found as the curves are. None if it was not estimated in that way.
+
+    A frontier's thresholds come from the design rows. Beside them, a calibrated threshold that happens to be
+    low would look like a better method. Single exits share the run's calibration rows, and so its luck.
+    """
+    diagnostics = run.diagnostics
+    if not diagnostics.frontier:
+        own = (diagnostics.single_exits or {}).get("run")
+        return own and (own["cost"], own["set_size"])
+    search = run.certificate.details.get("search", {})
+    chosen = search.get("chosen", {})
+    if "estimated_cost" in chosen and search["cost_unit"] == diagnostics.frontier["cost_unit"]:
+        return chosen["estimated_cost"], chosen["estimated_set_size"]
+    return None
+
+
+def frontier_blocks(diagnostics: Diagnostics, own: tuple[float, float] | None) -> list[Block]:
     if not (methods := curves(diagnostics)):
         return []
     unit = (diagnostics.frontier or {}).get("cost_unit", "FLOPs")
@@ -252,15 +319,17 @@ def frontier_blocks(diagnostics: Diagnostics) -> list[Block]:
         for (name, points), colour, marker in zip(methods.items(), cycle(COLOURS), cycle(MARKERS)):
             line = "-" if len(points) > 1 else ""
             axes.plot(*zip(*points, strict=True), line, color=colour, marker=marker, label=name, linewidth=1)
-        if (run := compared.get("run")) and unit == "FLOPs":
+        if own:
             ring = {"markersize": 13, "markerfacecolor": "none", "markeredgewidth": 2}
-            axes.plot(run["cost"], run["set_size"], "ko", label="this run", **ring)  # type: ignore[arg-type]
+            axes.plot(*own, "ko", label="this run", **ring)  # type: ignore[arg-type]
         axes.set(xlabel=f"share of the full model's {unit}", ylabel="mean set size", xlim=(0, None))
         scale_sizes(axes, [size for points in methods.values() for _, size in points])
         figure.legend(loc="outside right center", labelspacing=0.8)
         caption = (
             f"Lower and further left is better. Estimates from the {compared.get('role', 'design')} rows."
         )
+        if diagnostics.frontier:
+            caption += " Every threshold here comes from those rows, so no method has a luckier calibration."
         return [Heading("Against other methods"), picture(figure, caption)]
 
 

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from eexit.bounds.valid import clopper_pearson
+from eexit.metrics.error_bounds import ANSWERED
 from eexit.records import Bound, Diagnostics, Metrics
 from eexit.report.page import Bar, Block, Folded, Heading, Paragraph, Table
 from eexit.run import KINDS
@@ -32,6 +33,8 @@ class KindSections:
     """What one kind of run adds to the summary and to the page. A classifier adds nothing."""
 
     title = "Early-exit model report"
+    has_classes = True
+    """Whether its labels are classes, on which people act."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -139,6 +142,7 @@ SHOWN = {
 }
 NAMES = SHOWN | {
     "clopper_pearson_at_exit": "Clopper-Pearson",
+    ANSWERED: "Clopper-Pearson, on the answered rows alone",
     "equation_2": "Equation (2) of arXiv 2604.15764",
     "equation_8": "Equation (8) of arXiv 2604.15764",
 }
@@ -149,14 +153,19 @@ def rounded_up(bound: Bound) -> str:
     return f"{math.ceil(1000 * bound.value) / 1000:.3f}"
 
 
-def describe(bound: Bound) -> str:
-    source = f"{SHOWN[bound.name]}, on {bound.rows} {bound.role} rows"
+def describe(bound: Bound, name: str | None = None) -> str:
+    source = f"{name or SHOWN[bound.name]}, on {bound.rows} {bound.role} rows"
     return f"{rounded_up(bound)} with probability {1 - bound.delta:g} ({source})"
 
 
 def bound_sections(certificate: Certificate, metrics: Metrics) -> list[Section]:
     bounds = certificate.bounds
     rows = [("at most", describe(bound)) for bound in bounds if bound.certified and bound.name in SHOWN]
+    rows += [
+        ("if answered", f"at most {describe(bound, 'Clopper-Pearson')}")
+        for bound in bounds
+        if bound.name == ANSWERED
+    ]
     rows += [
         ("not certified", f"{bound.value:.3f}, by equation (2) of arXiv 2604.15764 on the train rows")
         for bound in bounds

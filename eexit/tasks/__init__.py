@@ -85,6 +85,9 @@ class Evidence:
     As it stands it suits any classifier's logits. A task changes the steps that differ for it.
     """
 
+    scales_heads: ClassVar[bool] = True
+    """Whether the scores get temperatures."""
+
     outputs: Mapping[str, ExitOutputs]
     """For "calibration", and any of "train", "design" and "test". The train outputs may be only a sample."""
     label_names: Sequence[str]
@@ -111,12 +114,12 @@ class Evidence:
         """Make the method's choices on the design role. Of the calibration role, it reads only the size."""
         calibration = self.outputs["calibration"].main
         method = design_method(settings, self.outputs.get("design"), calibration.n_exits, len(calibration))
+        method = method.scaled(self.outputs.get("design")) if self.scales_heads else method
         return method.with_roles(self.outputs.get("train"), self.outputs.get("design"))
 
     def calibrate(self, method: Method, calibration: ExitOutputs, rounding: float) -> tuple[Rule, Claim]:
         """The rule to serve, with its room for rounding, and the claim about it."""
-        rule, claim = method.certify(replace(calibration, label_names=self.label_names))
-        return rule.widened(rounding), claim
+        return method.certify_served(replace(calibration, label_names=self.label_names), rounding)
 
     def bounds(self, rule: Rule, method: Method, delta: float) -> tuple[list[Bound], dict[str, Any]]:
         """The bounds on the rule's error, and the contents of published.json."""
@@ -141,7 +144,7 @@ class Evidence:
         held_out = {role: rows.main for role, rows in self.outputs.items() if role != "train"}
         diagnostics = diagnose(rule, claim, held_out, delta, method.frontier)
         if "test" in held_out:
-            diagnostics["test"] = break_down(rule, held_out["test"], self.label_names)
+            diagnostics |= break_down(rule, held_out["test"], self.label_names)
         return diagnostics
 
     def example_blocks(self, rule: Rule, count: int) -> list[Block]:

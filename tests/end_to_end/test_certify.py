@@ -60,7 +60,9 @@ def test_calibration_rows_alone_are_enough_and_test_rows_change_nothing(tmp_path
     given = {name: torch.tensor(values) for name, values in arrays().items()}
     alone = eexit.certify_logits({k: v for k, v in given.items() if "calibration" in k}, tmp_path / "a")
     assert alone.metrics == {"n_test": 0} and alone.certificate.certified
-    assert alone.rule == eexit.certify_logits(given, tmp_path / "b").rule
+    untested = eexit.certify_logits({k: v for k, v in given.items() if "test" not in k}, tmp_path / "b")
+    assert untested.rule == eexit.certify_logits(given, tmp_path / "c").rule
+    assert untested.rule.with_fields({"head_temperatures": ()}) == alone.rule
 
 
 @pytest.mark.parametrize("options", EVERY_METHOD, ids=str)

@@ -55,7 +55,8 @@ def test_scores_are_the_probabilities_at_the_exit_of_the_best_labels_and_the_set
     found = predictor(TEXTS, budget=2, top_k=top_k)
     assert {each.answered for each in found} == {True, False}
     for each, path in zip(found, model(model.prepare(TEXTS)), strict=True):
-        expected = dict(zip(names, path[each.exit - 1].softmax(0).tolist(), strict=True))
+        scaled = path[each.exit - 1] / predictor.run.rule.head_temperatures[each.exit - 1]
+        expected = dict(zip(names, scaled.softmax(0).tolist(), strict=True))
         ranked = sorted(names, key=expected.get, reverse=True)
         assert list(each.scores) == [name for name in ranked if name in ranked[:top_k] + each.set]
         assert each.scores == pytest.approx({name: expected[name] for name in each.scores}, abs=1e-5)

@@ -8,15 +8,14 @@ from torch import Tensor
 
 from eexit.conformal.outputs import Chunk, ExitOutputs
 from eexit.conformal.ranks import conformal_rank, order_statistic
-from eexit.conformal.scores import at_label, set_sizes
+from eexit.conformal.scores import set_sizes
 from eexit.errors import EexitError
 from eexit.methods.base import first_true, is_eligible
 from eexit.methods.pathwise import PathRule
 from eexit.methods.scoring import ScoreMap, Scoring
 from eexit.methods.settings import MethodSettings, OnEmpty, ScheduleSettings
+from eexit.methods.temperatures import fit_temperatures
 
-TEMPERATURE_LIMIT = 100.0
-MOST_NEWTON_STEPS = 30
 MOST_KNOTS = 256
 LEAST_SPREAD = 1e-12
 IDENTITY = ScoreMap(knots=(0.0,), levels=(0.0,), slope=1.0)
@@ -68,30 +67,6 @@ def cdf_map(scores: Tensor) -> ScoreMap:
     knots = knots[np.diff(knots, append=np.inf) > LEAST_SPREAD]
     levels = np.searchsorted(ordered, knots, side="right") / len(ordered)
     return ScoreMap(knots=tuple(knots.tolist()), levels=tuple(levels.tolist()), slope=1.0)
-
-
-def loss_derivatives(inverse: Tensor, chunk: Chunk) -> Tensor:
-    """[rows, 2, exits]: the slope and curvature of cross-entropy in each exit's inverse temperature."""
-    logits = chunk.logits.double()
-    probability = (logits * inverse[:, None]).softmax(-1)
-    possible = logits.where(probability > 0, 0.0)
-    mean, true = (probability * possible).sum(-1), at_label(logits, chunk.labels)
-    variance = (probability * (possible - mean[..., None]).square()).sum(-1)
-    return torch.stack([mean - true, variance], 1).where(true.isfinite()[:, None], 0.0)
-
-
-def fit_temperatures(design: ExitOutputs) -> tuple[float, ...]:
-    """Minimise each exit's cross-entropy: bracketed Newton steps for all exits, one pass a step."""
-    inverse = torch.ones(design.n_exits, dtype=torch.float64)
-    low, high = inverse / TEMPERATURE_LIMIT, inverse * TEMPERATURE_LIMIT
-    for _ in range(MOST_NEWTON_STEPS):
-        slope, curvature = design.gather(partial(loss_derivatives, inverse)).sum(0)
-        low, high = inverse.where(slope <= 0, low), inverse.where(slope >= 0, high)
-        newton = inverse - slope / curvature
-        previous, inverse = inverse, newton.where((low <= newton) & (newton <= high), (low * high).sqrt())
-        if torch.allclose(previous, inverse, rtol=1e-4):
-            break
-    return tuple((1 / inverse).tolist())
 
 
 Schedule = tuple[int, ...]

@@ -47,6 +47,8 @@ PROMPTS = "A prompt is not empty, and ends where a token of its document ends: n
 class LanguageEvidence(Evidence):
     """The logits are over a vocabulary, so they are kept as states. A document is the unit of every draw."""
 
+    scales_heads = False  # Every exit ends in the model's own head.
+
     model: ExitDecoder
     samples: Mapping[str, ExitStates]
     n_fitted: int

@@ -222,6 +222,7 @@ def position_sections(metrics: Metrics) -> list[Section]:
 
 
 class LanguageSections(KindSections):
+    has_classes = False
     """The figures by position, and what is certified of generation."""
 
     title = "Early-exit language model report"

@@ -8,8 +8,9 @@ from sklearn.metrics import log_loss
 
 from eexit.errors import EexitError
 from eexit.methods.search import check_method
-from eexit.methods.search.choices import affine_map, cdf_map, fit_temperatures, fixed_schedule
+from eexit.methods.search.choices import affine_map, cdf_map, fixed_schedule
 from eexit.methods.settings import MethodSettings, ScheduleSettings
+from eexit.methods.temperatures import fit_temperatures
 from eexit.metrics.routed import measure
 from tests.guarantees.synthetic import EVERY_METHOD, calibrate, simulate
 
