@@ -78,7 +78,10 @@ class Hidden:
     def mask(self) -> Tensor | None:
         """[rows, tokens] bool, true at real tokens; None when nothing is padded."""
         tokens = self.values.shape[1]
-        if self.lengths is None or (self.lengths.is_cpu and min(self.lengths.tolist()) == tokens):
+        traced = torch.compiler.is_exporting()  # An exported graph takes any lengths.
+        if self.lengths is None or (
+            self.lengths.is_cpu and not traced and min(self.lengths.tolist()) == tokens
+        ):
             return None
         mask = torch.arange(tokens, device=self.lengths.device) < self.lengths[:, None]
         return mask.to(self.values.device, non_blocking=self.values.is_cuda)  # Apple GPUs may read it freed.

@@ -6,8 +6,10 @@ from functools import partial
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 import eexit
 from eexit.bench.contestants import RowWindow, predict
@@ -22,7 +24,7 @@ from eexit.models.adapters import load_backbone
 from eexit.run.logits import read_outputs
 from eexit.serving.engines.onnx import Graph, OnnxEngine
 from eexit.serving.engines.onnx import writing as rules
-from eexit.serving.engines.onnx.tracing import in_int8
+from eexit.serving.engines.onnx.tracing import Int8Linear, in_int8, trace_graph
 from eexit.serving.engines.onnx.writing import write_stages
 from eexit.tasks.classification.rows import StoredRoles
 from tests import tiny
@@ -32,6 +34,9 @@ TEXTS = [text for text, _ in tiny.sentences(157, seed=1)]
 WITHOUT_TORCH = """
 import sys
 sys.modules.update(dict.fromkeys(["torch", "lightning", "transformers", "onnx", "scipy", "datasets"]))
+import onnxruntime
+if hasattr(onnxruntime, "set_global_thread_pool_sizes"):  # Every session of such a program must use its pool.
+    onnxruntime.set_global_thread_pool_sizes(1, 1)
 from eexit.cli import main
 sys.exit(main(sys.argv[1:]))
 """
@@ -75,9 +80,55 @@ def test_the_threshold_is_the_rank_of_the_exports_own_scores(exports, text_run, 
     assert moved == (precision == "int8")
 
 
-def test_int8_scores_ignore_the_batch(exports):
+def watch_batches(predictor):
+    """The lengths of the texts in each batch that any of its stages is given from now on."""
+    seen = []
+    for graph in predictor.engine.graphs:
+        run = graph.session.run
+        graph.session.run = lambda names, feed, run=run: seen.append(feed["lengths"]) or run(names, feed)
+    return seen
+
+
+def test_texts_of_unequal_length_share_a_batch_and_int8_scores_ignore_it(exports):
     exported = eexit.load(exports / "int8")
     np.testing.assert_allclose(exported.logits(TEXTS, 32), exported.logits(TEXTS, 1), atol=1e-4)
+    alone, seen = exported(TEXTS, batch_size=1), watch_batches(exported)
+    for found, wanted in zip(exported(TEXTS), alone, strict=True):
+        assert found == wanted and found.scores == pytest.approx(wanted.scores, abs=1e-4)
+    if exported.engine.ignores_padding():
+        assert any(len(set(lengths)) > 1 for lengths in seen)
+
+
+def test_where_padding_moves_a_logit_only_texts_of_one_length_share_a_batch(exports):
+    exported = eexit.load(exports / "int8")
+    session = exported.engine.graphs[0].session
+    session.run = lambda names, feed, run=session.run: run(names, feed | {"lengths": np.array([99])})
+    seen = watch_batches(exported)
+    assert not exported.engine.ignores_padding() and exported.engine.most_padding == 0
+    seen.clear()
+    exported(TEXTS)
+    assert {len(set(lengths)) for lengths in seen} == {1} and max(map(len, seen)) > 1
+
+
+def test_the_graphs_can_be_driven_by_hand_with_no_lengths(exports):
+    folder, texts = exports / "int8", ["the a of", "a very was"]
+    ids = np.array(
+        [each.ids for each in Tokenizer.from_file(str(folder / "tokenizer.json")).encode_batch(texts)]
+    )
+    table = {"input_ids": ids, "token_type_ids": 0 * ids, "budget": np.ones(2, np.int32)}
+    table |= {name: value[[-1, -1]] for name, value in np.load(folder / "start.npz").items()}
+    for file in sorted(folder.glob("stage_*.onnx")):
+        session = onnxruntime.InferenceSession(file)
+        results = session.run(None, {each.name: table[each.name] for each in session.get_inputs()})
+        table |= {each.name[5:]: value for each, value in zip(session.get_outputs(), results, strict=True)}
+    np.testing.assert_allclose(table["logits"], eexit.load(folder).logits(texts)[:, -1], atol=0.05)
+
+
+def test_a_token_of_zeros_gives_the_bias_in_int8():
+    layer = Int8Linear(torch.randn(8, 4), torch.arange(4.0))
+    graph = trace_graph(lambda values: {"y": layer(values["x"])}, {"x": torch.randn(3, 8)}, layer)[0]
+    found = Graph(graph.SerializeToString())({"x": np.zeros((2, 8), np.float32)})["y"]
+    assert found.tolist() == layer(torch.zeros(2, 8)).tolist() == [[0, 1, 2, 3]] * 2
 
 
 def test_the_command_predicts_with_no_torch(exports, tmp_path):

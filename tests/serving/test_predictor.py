@@ -13,6 +13,7 @@ from eexit.inputs import input_key
 from eexit.methods.routing import route
 from eexit.models.flops import measure_latency
 from eexit.run.models import load_model
+from eexit.serving.engines import eager
 from tests import tiny
 
 TEXTS = [text for text, _ in tiny.sentences(157, seed=1)]
@@ -179,3 +180,12 @@ def test_a_monitor_is_quiet_on_like_rows_and_warns_once_on_others(predictor, cap
 def test_truncated_texts_are_counted(predictor):
     predictor(["cat " * 94, "cat " * 95, "cat " * 500, "cat"])
     assert predictor.truncated == 2
+
+
+def test_inputs_are_hashed_only_for_a_rule_that_draws(text_run, monkeypatch):
+    hashed, predictor = [], eexit.load(text_run.folder)
+    monkeypatch.setattr(eager, "input_key", lambda value: hashed.append(value) or 0)
+    predictor(["red fox", "the den"])
+    assert hashed == []
+    predictor(["red fox", "the den"], continuation=0.5)
+    assert sorted(hashed) == ["red fox", "the den"]

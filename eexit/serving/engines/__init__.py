@@ -4,7 +4,7 @@ This module says what the scheduler asks of an engine. It needs no torch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -144,6 +144,26 @@ class Engine(ABC):
     def computing(self) -> AbstractContextManager[Any]:
         """The block in which `enter` and `advance` are called."""
         return nullcontext()
+
+
+def room_for(
+    shapes: Iterable[tuple[int, int]], batch_size: int, most_padding: float, most_tokens: float
+) -> tuple[int, bool]:
+    """`Engine.room`, from the rows and the tokens in a row of each waiting part.
+
+    A part does not join those before it if the batch would then pass either limit, in tokens.
+    """
+    rows = padding = tokens = 0
+    for count, own in shapes:
+        count, longer = min(count, batch_size - rows), max(tokens, own)
+        padding += rows * (longer - tokens) + count * (longer - own)
+        if padding > most_padding or (rows and (rows + count) * longer > most_tokens):
+            return rows, True
+        rows += count
+        tokens = longer
+        if rows == batch_size:
+            break
+    return rows, rows == batch_size
 
 
 def not_finite(row: int) -> EexitError:

@@ -27,7 +27,16 @@ from eexit.run import DEFAULT_ENGINE
 from eexit.run.certificate import LOGITS, Arithmetic
 from eexit.run.folder import Run
 from eexit.run.logits import read_outputs
-from eexit.serving.engines import ActiveRows, Call, Engine, InputRows, StageResult, Stopped, not_finite
+from eexit.serving.engines import (
+    ActiveRows,
+    Call,
+    Engine,
+    InputRows,
+    StageResult,
+    Stopped,
+    not_finite,
+    room_for,
+)
 
 PADDING_PER_THREAD, LEAST_PADDING = 32, 64
 """In tokens. Running a block once more costs a CPU about as much as this many tokens do."""
@@ -50,6 +59,11 @@ class ActiveBatch:
         logits = None if self.logits is None else self.logits[rows]
         return type(self)(self.ids[rows], self.hidden.select(rows), select(self.state, rows), logits)
 
+    @property
+    def tokens(self) -> int:
+        """In each row, with its padding. Images count as none."""
+        return 0 if self.hidden.lengths is None else self.hidden.values.shape[1]
+
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
@@ -58,6 +72,25 @@ class ActiveBatch:
         logits = [part.logits for part in parts if part.logits is not None]
         ids, hidden = torch.cat([part.ids for part in parts]), Hidden.join([part.hidden for part in parts])
         return cls(ids, hidden, state, torch.cat(logits) if logits else None)
+
+
+class UnhashedRows(Rows):
+    """Rows whose inputs are hashed only if a rule reads their keys."""
+
+    inputs: Sequence[Input]
+
+    def __init__(self, inputs: Sequence[Input], groups: Sequence[str] | None = None) -> None:
+        vars(self).update(inputs=inputs, groups=groups)
+
+    @cached_property
+    def keys(self) -> Tensor:  # type: ignore[override]
+        return torch.tensor([input_key(value) for value in self.inputs])
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(self.inputs[rows], None if self.groups is None else self.groups[rows])
 
 
 class EagerEngine(Engine):
@@ -151,7 +184,7 @@ class EagerEngine(Engine):
 
     def known(self, rows: InputRows) -> Rows:
         """What a rule may know of these rows."""
-        return Rows(torch.tensor([input_key(value) for value in rows.inputs]), rows.groups)
+        return UnhashedRows(rows.inputs, rows.groups)
 
     def enter(self, rows: InputRows, loaded: Batch, call: Call) -> ActiveRows:
         state = call.policy.start(self.known(rows))
@@ -191,15 +224,8 @@ class EagerEngine(Engine):
         """Later rows do not join a batch if they would add too much padding to it."""
         on_cpu = max(LEAST_PADDING, PADDING_PER_THREAD * torch.get_num_threads())
         most_padding = on_cpu if self.device.type == "cpu" else math.inf
-        rows = padding = tokens = 0
-        for part in queue:
-            longer = max(tokens, 0 if part.hidden.lengths is None else part.hidden.values.shape[1])
-            padding += rows * (longer - tokens)
-            if padding > most_padding or (rows and (rows + len(part)) * longer > self.most_tokens):
-                return min(rows, call.batch_size), True
-            rows += len(part)
-            tokens = longer
-        return min(rows, call.batch_size), rows >= call.batch_size
+        shapes = ((len(part), part.tokens) for part in queue)
+        return room_for(shapes, call.batch_size, most_padding, self.most_tokens)
 
     def computing(self) -> AbstractContextManager[Any]:
         return inferring(self.device)

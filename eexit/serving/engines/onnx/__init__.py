@@ -1,24 +1,18 @@
-"""The engine of an export: its ONNX graphs, with the rule inside them. It needs no torch.
-
-A graph reads tensors by name, with rows first. Its output "next.NAME" is the next graph's input "NAME".
-"""
+"""The engine of an export: its ONNX graphs, with the rule inside them. It needs no torch."""
 
 import logging
+import os
 import pkgutil
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from numpy.typing import ArrayLike, NDArray
 from tokenizers import Tokenizer
 
-from eexit.conformal.exchangeability import confidence
 from eexit.data.rows import Columns
 from eexit.errors import EexitError
 from eexit.inputs import Input, check_probe, open_image, probe_inputs
@@ -32,100 +26,26 @@ from eexit.run.certificate import (
     read_certificate,
     read_json,
 )
-from eexit.serving.engines import REPORTED, Call, Engine, InputRows, StageResult, Stopped, not_finite
+from eexit.serving.engines import Call, Engine, InputRows, StageResult, room_for
+from eexit.serving.engines.onnx.graphs import LENGTHS, Graph, OnnxBatch, run_graph, select_arrays
 from eexit.serving.predictor import Loading, Predictor
 
 logger = logging.getLogger("eexit")
 
-NEXT = "next."
 TOLERANCES = {"float32": 2e-3, "int8": 5e-2}
 """How far the probe logits may move, as a share of the largest. Rounding to int8 magnifies any change."""
 ROUNDING = {"float32": 1e-3, "int8": 5e-2}
 """How far the batch or a library may move the difference between two logits."""
-
-
-class Graph:
-    """One stage in ONNX Runtime. Its pickle holds the whole graph."""
-
-    def __init__(self, source: Path | bytes, threads: int = 0) -> None:
-        self.source = source
-        self.threads = threads
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        # Each graph has its own threads and arena. An idle one must not hold on to cores or memory.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        slower = ["SkipLayerNormFusion"]  # Than the two nodes that it replaces.
-        self.session = onnxruntime.InferenceSession(
-            source, options, ["CPUExecutionProvider"], disabled_optimizers=slower
-        )
-        self.inputs = [each.name for each in self.session.get_inputs()]
-        self.outputs = [each.name.removeprefix(NEXT) for each in self.session.get_outputs()]
-
-    def __call__(self, values: Arrays) -> Arrays:
-        results = self.session.run(None, {name: values[name] for name in self.inputs})
-        return values | dict(zip(self.outputs, results, strict=True))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (
-            self.source.read_bytes() if isinstance(self.source, Path) else self.source,
-            self.threads,
-        )
-
-
-@dataclass(frozen=True)
-class OnnxBatch:
-    """Rows of one length between two stages."""
-
-    ids: NDArray[np.int64]
-    values: Arrays
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "OnnxBatch":
-        return OnnxBatch(self.ids[rows], select_arrays(self.values, rows))
-
-    @cached_property
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [value.shape[1:] for value in self.values.values()]
-
-    @classmethod
-    def join(cls, parts: Sequence["OnnxBatch"]) -> "OnnxBatch":
-        if len(parts) == 1:
-            return parts[0]
-        values = {name: np.concatenate([part.values[name] for part in parts]) for name in parts[0].values}
-        return cls(np.concatenate([part.ids for part in parts]), values)
-
-
-def select_arrays(values: Arrays, rows: Any) -> Arrays:
-    return {name: value[rows] for name, value in values.items()}
-
-
-def run_graph(
-    graph: Callable[[Arrays], Arrays], depth: int, batch: OnnxBatch, monitored: bool = False
-) -> StageResult:
-    """One stage, with its exit test."""
-    values = graph(batch.values)
-    finite = np.isfinite(values["logits"])
-    if np.count_nonzero(finite) < finite.size:  # On a few values, counting is quicker than `all` or `any`.
-        raise not_finite(int(batch.ids[~finite.all(-1)][0]))
-    stop, confidences = values["stop"], confidence(values["logits"]) if monitored else None
-    running = OnnxBatch(batch.ids, values)
-    if not (stopping := np.count_nonzero(stop)):
-        return StageResult([], running, confidences)
-    answers = {name: values[name] for name in REPORTED if name in values}
-    if "probabilities" not in answers:  # An older export's graphs give only the logits.
-        odds = np.exp(values["logits"] - values["logits"].max(-1, keepdims=True))
-        answers["probabilities"] = odds / odds.sum(-1, keepdims=True)
-    if stopping == len(stop):
-        return StageResult([Stopped.of(batch.ids, depth, answers)], None, confidences)
-    found = Stopped.of(batch.ids[stop], depth, select_arrays(answers, stop))
-    return StageResult([found], running[~stop], confidences)
+PADDING_PER_THREAD, LEAST_PADDING = 12, 24
+"""In tokens. Running a stage once more costs about as much as this many tokens do."""
+MOST_TOKENS = 2048
+"""In one batch of texts. A larger one is no faster, and the shared buffers would stay at its size."""
+PROBE_LENGTHS = (7, 13, 22, 37)
+PADDING_TOLERANCE = 1e-4
 
 
 class OnnxEngine(Engine):
-    """The graphs take no padding, so only rows of one length share a batch, and none affects another.
+    """Runs an export's stages in ONNX Runtime. No row affects another of its batch.
 
     Until the rule has been traced into the graphs, it only gives `logits`.
     """
@@ -134,6 +54,7 @@ class OnnxEngine(Engine):
         self.folder = folder
         self.manifest = manifest
         self.kind = manifest["kind"]
+        self.threads = threads
         self.graphs = [Graph(folder / stage["file"], threads) for stage in manifest["stages"]]
         self.depths = [stage["blocks"] for stage in manifest["stages"]]
         self.preprocessor = (
@@ -179,20 +100,50 @@ class OnnxEngine(Engine):
     def first_costs(self, tokens: Sequence[Any]) -> ArrayLike:
         return self.reference["backbone_costs"][self.lengths(tokens), 0]
 
+    @cached_property
+    def most_padding(self) -> int:
+        """The tokens of padding that a batch may have. With none, only texts of one length share it."""
+        takes_lengths = all(LENGTHS in graph.optional for graph in self.graphs)  # Older exports do not.
+        if not (takes_lengths and self.ignores_padding()):
+            return 0
+        return max(LEAST_PADDING, PADDING_PER_THREAD * (self.threads or os.cpu_count() or 1))
+
+    def ignores_padding(self) -> bool:
+        """Whether texts get the same logits with padding as without, on this processor.
+
+        Padding only adds zeros to attention's sums. But a kernel may then add in another order, and rounding
+        to int8 would turn that last digit into another score.
+        """
+        assert isinstance(self.preprocessor, TextPreprocessor)
+        [longest] = self.tokenised([" ".join(map(str, probe_inputs("text") * 4))])
+        lengths = np.minimum(PROBE_LENGTHS, len(longest))
+        rows = self.input_rows([longest] * len(lengths))
+        batch = self.enter(rows, self.load(rows) | {LENGTHS: lengths}, Call(1, len(rows)))[:]
+        alone = np.concatenate([self.path(batch[row : row + 1]) for row in range(len(batch))])
+        return np.allclose(self.path(batch), alone, rtol=0, atol=PADDING_TOLERANCE)
+
+    def fitting(self, shapes: Iterator[tuple[int, int]], call: Call) -> tuple[int, bool]:
+        return room_for(shapes, call.batch_size, self.most_padding, MOST_TOKENS)
+
     def batches(self, rows: InputRows, call: Call) -> Sequence[Sequence[int]]:
-        by_length, size = defaultdict(list), call.batch_size
-        for place, length in enumerate(self.lengths(rows.tokens)):
-            by_length[length].append(place)
-        return [
-            alike[first : first + size]
-            for alike in by_length.values()
-            for first in range(0, len(alike), size)
-        ]
+        """Shortest first. A batch ends where the next text would pad it too much."""
+        if len(rows) == 1 or call.batch_size == 1:
+            return [[place] for place in range(len(rows))]
+        lengths = self.lengths(rows.tokens)
+        order = sorted(range(len(rows)), key=lengths.__getitem__)
+        batches, first = [], 0
+        while next_rows := order[first : first + call.batch_size]:
+            size = self.fitting(((1, lengths[place]) for place in next_rows), call)[0]
+            batches.append(next_rows[:size])
+            first += size
+        return batches
 
     def load(self, rows: InputRows) -> Arrays:
         if isinstance(self.preprocessor, ImageSpec):
             return self.preprocessor([open_image(image) for image in rows.tokens])
-        return self.preprocessor.arrays(rows.tokens)
+        arrays = self.preprocessor.arrays(rows.tokens)
+        arrays[LENGTHS] = arrays.pop("attention_mask").sum(1)
+        return arrays
 
     def enter(self, rows: InputRows, loaded: Arrays, call: Call) -> OnnxBatch:
         places = np.full(len(rows), -1)
@@ -211,29 +162,28 @@ class OnnxEngine(Engine):
         return run_graph(self.graphs[position], self.depths[position], OnnxBatch.join(parts), monitored)
 
     def room(self, queue: Sequence[OnnxBatch], call: Call) -> tuple[int, bool]:
-        rows = 0
-        for part in queue:
-            if rows and part.shapes != queue[0].shapes:
-                return rows, True
-            rows += len(part.ids)
-            if rows >= call.batch_size:
-                return call.batch_size, True
-        return rows, False
+        if call.batch_size == 1:
+            return 1, True
+        return self.fitting(((len(part), part.tokens) for part in queue), call)
+
+    def input_rows(self, tokens: Sequence[Any]) -> InputRows:
+        """Rows whose sets nobody reads, so any group will do."""
+        groups = [next(iter(self.groups))] * len(tokens) if self.groups else None
+        return InputRows(list(range(len(tokens))), list(tokens), tokens, groups)
+
+    def path(self, batch: OnnxBatch) -> NDArray[Any]:
+        values, path = batch.values, []
+        for graph in self.graphs:
+            values = graph(values)
+            path.append(values["logits"])
+        return np.stack(path, 1)
 
     def logits(self, inputs: Sequence[Input], batch_size: int = 32) -> NDArray[Any]:
         """[rows, stages, labels]. No row stops."""
-        groups = [next(iter(self.groups))] * len(inputs) if self.groups else None
-        rows, call = (
-            InputRows(list(range(len(inputs))), list(inputs), self.tokenised(inputs), groups),
-            Call(1, batch_size),
-        )
+        rows, call = self.input_rows(self.tokenised(inputs)), Call(1, batch_size)
         found: dict[int, NDArray[Any]] = {}
         for batch in (rows[places] for places in self.batches(rows, call)):
-            values, path = self.enter(batch, self.load(batch), call).values, []
-            for graph in self.graphs:
-                values = graph(values)
-                path.append(values["logits"])
-            found.update(zip(batch.ids, np.stack(path, 1), strict=True))
+            found.update(zip(batch.ids, self.path(self.enter(batch, self.load(batch), call)), strict=True))
         return np.stack([found[row] for row in rows.ids])
 
 

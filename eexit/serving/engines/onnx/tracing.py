@@ -2,11 +2,13 @@
 
 import copy
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from onnxscript import opset20 as op
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 
 from eexit.errors import EexitError
 from eexit.models import MultiExitModel
-from eexit.serving.engines.onnx import NEXT
+from eexit.serving.engines.onnx.graphs import BY_TOKEN, LENGTHS, NEXT
 
 OPSET = 20
 
@@ -58,7 +60,42 @@ def log_softmax(values: Any, dim: int, dtype: int = -1) -> Any:
     return op.LogSoftmax(values if dtype == -1 else op.Cast(values, to=dtype), axis=dim)
 
 
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """Attention in three nodes besides its products. The exporter's own allows for rows with no tokens.
+
+    A single query is doubled. For one row, the product takes a kernel whose sums depend on the padding.
+    """
+    if enable_gqa or dropout_p:
+        raise NotImplementedError("Attention with grouped queries or dropout is not exported.")
+    single = query.shape[2] == 1
+    if single:
+        query = op.Concat(query, query, axis=2)
+    scores = op.MatMul(query, op.Transpose(key, perm=[0, 1, 3, 2]))
+    scores = op.Mul(scores, query_scale(key) if scale is None else scale)
+    if is_causal:
+        attn_mask = op.Trilu(op.Expand(True, op.Shape(scores, start=2)), upper=0)
+    if attn_mask is not None:
+        is_flags = is_causal or attn_mask.dtype == onnx.TensorProto.BOOL
+        scores = op.Add(scores, op.Where(attn_mask, 0.0, -math.inf) if is_flags else attn_mask)
+    mixed = op.MatMul(op.Softmax(scores, axis=-1), value)
+    return op.Slice(mixed, [0], [1], [2]) if single else mixed
+
+
+def query_scale(key: Any) -> Any:
+    return op.Reciprocal(op.Sqrt(op.Cast(op.Shape(key, start=3), to=onnx.TensorProto.FLOAT)))
+
+
 TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.aten.scaled_dot_product_attention.default: attention,
     torch.ops.aten.softmax.int: softmax,
     torch.ops.aten.log_softmax.int: log_softmax,
     torch.ops.aten.scalar_tensor.default: exact_scalar,
@@ -89,7 +126,7 @@ def trace_graph(
     """
     with torch.no_grad():
         results = function(example)
-        axes = [{0: "rows"} | ({1: "tokens"} if text and name != "logits" else {}) for name in example]
+        axes = [{0: "rows"} | ({1: "tokens"} if text and name in BY_TOKEN else {}) for name in example]
         try:
             with quiet():
                 program = torch.onnx.export(
@@ -106,7 +143,29 @@ def trace_graph(
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise EexitError(f"This run cannot be written as ONNX: {cause}") from error
     assert program is not None
-    return without_notes(program.model_proto), results
+    return with_optional_lengths(without_notes(program.model_proto)), results
+
+
+def with_optional_lengths(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Let a caller whose texts are not padded leave out their lengths."""
+    graph = model.graph
+    given = next((each for each in graph.input if each.name == LENGTHS), None)
+    if given is None:
+        return model
+    given.type.tensor_type.shape.dim[0].dim_param = "rows_or_one"
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array([2**62]), LENGTHS))
+    for node in graph.node:
+        node.input[:] = ["lengths/filled" if name == LENGTHS else name for name in node.input]
+    source = next(each.name for each in graph.input if each.name in BY_TOKEN)
+    nodes = [
+        onnx.helper.make_node("Shape", [source], ["lengths/rows"], end=1),
+        onnx.helper.make_node("Shape", [source], ["lengths/tokens"], start=1, end=2),
+        onnx.helper.make_node("Min", [LENGTHS, "lengths/tokens"], ["lengths/capped"]),
+        onnx.helper.make_node("Expand", ["lengths/capped", "lengths/rows"], ["lengths/filled"]),
+    ]
+    for node in reversed(nodes):
+        graph.node.insert(0, node)
+    return model
 
 
 def without_notes(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -134,8 +193,11 @@ INPUT_LEVELS, ZERO = 127, 128
 
 
 class Int8Linear(nn.Module):
+    """A linear layer with one scale for each output and one for each token. None is taken across tokens."""
+
     weight: Tensor
     scales: Tensor
+    step: Tensor
     zero: Tensor
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -144,30 +206,34 @@ class Int8Linear(nn.Module):
         scales = weight.abs().amax(0).clamp(min=1e-30) / WEIGHT_LEVELS
         self.register_buffer("weight", (weight / scales).round().to(torch.int8).contiguous())
         self.register_buffer("scales", scales)
+        self.register_buffer("step", torch.tensor(1 / INPUT_LEVELS))
         self.register_buffer("zero", torch.tensor(ZERO, dtype=torch.uint8))
         self.bias = bias
 
     def forward(self, values: Tensor) -> Tensor:
-        tokens = values.flatten(0, -2)
-        steps = torch.maximum(tokens.amax(-1), -tokens.amin(-1)).clamp(min=1e-30) / INPUT_LEVELS
-        result = self.product(tokens, steps) * steps[:, None]
-        return (result if self.bias is None else result + self.bias).view(*values.shape[:-1], -1)
+        """A token of zeros is divided by 0. Whatever that rounds to, the product is multiplied by 0 again."""
+        largest = values.abs().amax(-1, keepdim=True)
+        result = self.product(values / largest) * largest
+        return result if self.bias is None else result + self.bias
 
-    def product(self, tokens: Tensor, steps: Tensor) -> Tensor:
+    def product(self, units: Tensor) -> Tensor:
+        """Round values from -1 to 1, and multiply them by the weights."""
         if not torch.onnx.is_in_onnx_export():
-            return (tokens / steps[:, None]).round() @ self.weight.float() * self.scales
-        inputs = [tokens, steps, self.zero.expand(steps.shape)]
+            return (units.nan_to_num() / self.step).round() @ self.weight.float() * (self.step * self.scales)
         rounded = torch.onnx.ops.symbolic(
-            "QuantizeLinear", inputs, {"axis": 0}, dtype=torch.uint8, shape=tokens.shape, version=OPSET
-        )
-        sums = torch.onnx.ops.symbolic(
-            "MatMulInteger",
-            [rounded, self.weight, self.zero],
-            dtype=torch.int32,
-            shape=(tokens.shape[0], self.weight.shape[1]),
+            "QuantizeLinear",
+            [units, self.step, self.zero],
+            dtype=torch.uint8,
+            shape=units.shape,
             version=OPSET,
         )
-        return sums.float() * self.scales
+        return torch.onnx.ops.symbolic(
+            "com.microsoft::MatMulIntegerToFloat",
+            [rounded, self.weight, self.step, self.scales, self.zero],
+            dtype=torch.float32,
+            shape=(*units.shape[:-1], self.weight.shape[1]),
+            version=1,
+        )
 
 
 def in_int8(model: MultiExitModel) -> MultiExitModel:

@@ -26,18 +26,21 @@ from eexit.preprocessing import Arrays
 from eexit.run.certificate import START, TOKENIZER
 from eexit.run.writing import stored_rule
 from eexit.serving.engines.eager import reported
-from eexit.serving.engines.onnx import NEXT, Graph, OnnxBatch, OnnxEngine, run_graph
+from eexit.serving.engines.onnx import OnnxEngine
+from eexit.serving.engines.onnx.graphs import LENGTHS, NEXT, Graph, OnnxBatch, run_graph
 from eexit.serving.engines.onnx.tracing import Named, in_int8, trace_graph
 
 EXAMPLE_ROWS = 3
 
 
 def stage(model: MultiExitModel, start: int, stop: int, last: bool, values: Named) -> Named:
-    """From just after exit `start` to exit `stop`. No row is padded, so `Hidden` needs no lengths."""
+    """From just after exit `start` to exit `stop`."""
+    lengths = values.get(LENGTHS)
     if start < 0:
-        unpadded = {"attention_mask": torch.ones_like(values["input_ids"])} if "input_ids" in values else {}
-        values = {"hidden": model.backbone.embed(values | unpadded).values}
-    hidden, logits = model.advance(Hidden(values["hidden"]), values.get("logits"), start, stop)
+        # The adapters' `embed` reads the mask only for the lengths, which are given.
+        unread = {"attention_mask": torch.ones_like(values["input_ids"])} if "input_ids" in values else {}
+        values = {"hidden": model.backbone.embed(values | unread).values}
+    hidden, logits = model.advance(Hidden(values["hidden"], lengths), values.get("logits"), start, stop)
     return {"logits": logits} if last else {"logits": logits, "hidden": hidden.values}
 
 
@@ -73,10 +76,10 @@ def write_stages(
 def trace_stages(model: MultiExitModel, schedule: Sequence[int]) -> Iterator[onnx.ModelProto]:
     """The graphs of one pass over the input."""
     values = model.prepare(probe_inputs(model.kind)[1:] * EXAMPLE_ROWS)
-    values.pop("attention_mask", None)
+    lengths = {LENGTHS: values.pop("attention_mask").sum(1)} if "attention_mask" in values else {}
     for start, stop in tqdm(list(pairwise((-1, *schedule))), desc="export", leave=False, disable=None):
         function = partial(stage, model, start, stop, stop == schedule[-1])
-        graph, values = trace_graph(function, values, model, model.kind != "image")
+        graph, values = trace_graph(function, values | lengths, model, model.kind != "image")
         if not model.heads.chained:
             del values["logits"]
         yield graph
