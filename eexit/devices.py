@@ -41,6 +41,12 @@ def announce(device: torch.device, processes: int = 1) -> None:
     logger.info("Device: %s%s%s.", device, model, count)
 
 
+def use_threads(threads: int) -> None:
+    """Set torch's threads, for the whole process. 0 leaves them as they are."""
+    if threads:
+        torch.set_num_threads(int(threads))
+
+
 def best_device() -> torch.device:
     if problem := cuda_problem(torch.device("cuda")):
         warn_once(f"The GPU is not used, since {problem}. {REINSTALL}")

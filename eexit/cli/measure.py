@@ -11,10 +11,12 @@ from eexit.bench import BenchSettings
 from eexit.cli.parsing import Parser, policy_of, run_parser
 from eexit.config import shipped
 from eexit.data.settings import DataSettings
+from eexit.devices import use_threads
 from eexit.files import to_json
 from eexit.report.summary import evaluation_summary
 from eexit.run.certificate import REPORT
 from eexit.run.folder import open_run
+from eexit.serving.predictor import check_threads
 
 TIMING_TABLES = {
     "classifier": "eexit.bench.classifier:as_text",
@@ -27,6 +29,8 @@ def evaluate_command(args: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print the metrics as JSON.")
     parser.add_class_arguments(DataSettings, "data")
     options = parser.instantiate(parser.parse_args(args))
+    check_threads(options.threads)
+    use_threads(options.threads)
     metrics = eexit.evaluate(
         options.run,
         None if options.data == DataSettings() else options.data,

@@ -86,6 +86,7 @@ def run_parser(command: str, description: str) -> Parser:
     parser.add_argument(
         "--device", type=str, default="auto", help="Where the model runs, such as cpu or cuda:1."
     )
+    parser.add_argument("--threads", type=int, default=0, help="CPU threads; by default one for each core.")
     return parser
 
 

@@ -116,7 +116,7 @@ def predict_command(args: list[str]) -> None:
     parser.add_argument("--window", type=int | None, help="Rows read ahead; by default 64 batches.")
     parser.add_argument("--max_wait", type=float | None, help="Seconds that a row may wait for its window.")
     options = parser.parse_args(args)
-    predictor = load(options.run, engine=options.engine, device=options.device)
+    predictor = load(options.run, engine=options.engine, device=options.device, threads=options.threads)
     answering = Answering(options.file, predictor.columns, options)
     inputs, groups = tee(answering.rows())
     predictions = predictor.predictions(

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("eexit")
 
 COUNTING = threading.Lock()
+MOST_THREADS = 1024
 
 
 class Predictor:
@@ -192,6 +193,13 @@ class Loading:
     threads: int
 
 
+def check_threads(threads: Any) -> None:
+    if not isinstance(threads, Integral) or not 0 <= int(threads) <= MOST_THREADS:
+        raise EexitError(
+            f"threads must be a whole number from 1 to {MOST_THREADS}, or 0 for the default; got {threads!r}."
+        )
+
+
 def load(
     run: str | os.PathLike[str],
     *,
@@ -209,11 +217,11 @@ def load(
         engine: One that the run has a threshold for; by default eager. If it cannot run here, eager is used.
         device: Where the model runs; by default a GPU if there is one and the run is calibrated for it.
         backbone: For a run built on a backbone of your own, an instance of it. It receives the run's weights.
-        threads: For an export, the threads of each graph; by default one for each core.
+        threads: The threads that compute on the CPU; by default one for each core. For a run they are
+            torch's, which the whole process shares.
     """
     folder = Path(run).expanduser()
     kind = KINDS[read_certificate(folder).kind]
-    kind.check_options(
-        engine=engine, backbone=backbone, threads=threads, device=str(device) != "cpu" and device
-    )
+    kind.check_options(engine=engine, backbone=backbone, device=str(device) != "cpu" and device)
+    check_threads(threads)
     return kind.code("predictor")(folder, Loading(engine or DEFAULT_ENGINE, device, backbone, threads))

@@ -95,8 +95,8 @@ def test_texts_of_unequal_length_share_a_batch_and_int8_scores_ignore_it(exports
     alone, seen = exported(TEXTS, batch_size=1), watch_batches(exported)
     for found, wanted in zip(exported(TEXTS), alone, strict=True):
         assert found == wanted and found.scores == pytest.approx(wanted.scores, abs=1e-4)
-    if exported.engine.ignores_padding():
-        assert any(len(set(lengths)) > 1 for lengths in seen)
+    assert any(len(set(lengths)) > 1 for lengths in seen) == exported.engine.ignores_padding()
+    assert eexit.load(exports / "float32").engine.ignores_padding()
 
 
 def test_where_padding_moves_a_logit_only_texts_of_one_length_share_a_batch(exports):
@@ -104,7 +104,8 @@ def test_where_padding_moves_a_logit_only_texts_of_one_length_share_a_batch(expo
     session = exported.engine.graphs[0].session
     session.run = lambda names, feed, run=session.run: run(names, feed | {"lengths": np.array([99])})
     seen = watch_batches(exported)
-    assert not exported.engine.ignores_padding() and exported.engine.most_padding == 0
+    del exported.engine.most_padding
+    assert exported.engine.most_padding == 0
     seen.clear()
     exported(TEXTS)
     assert {len(set(lengths)) for lengths in seen} == {1} and max(map(len, seen)) > 1
@@ -124,6 +125,17 @@ def test_the_graphs_can_be_driven_by_hand_with_no_lengths(exports):
     np.testing.assert_allclose(table["logits"], eexit.load(folder).logits(texts)[:, -1], atol=0.05)
 
 
+def test_the_user_sets_the_threads(exports, text_run, monkeypatch, capsys):
+    graphs = eexit.load(exports / "int8", threads=3).engine.graphs
+    assert {graph.session.get_session_options().intra_op_num_threads for graph in graphs} == {3}
+    monkeypatch.setattr(torch, "set_num_threads", (asked := []).append)
+    eexit.load(text_run.folder)
+    eexit.load(text_run.folder, threads=5)
+    assert main(["evaluate", str(text_run.folder), "--threads", "7"]) == 0 and asked == [5, 7]
+    assert main(["predict", str(exports / "int8"), "-", "--threads", "-1"]) == 2
+    assert "threads must be a whole number" in capsys.readouterr().err
+
+
 def test_a_token_of_zeros_gives_the_bias_in_int8():
     layer = Int8Linear(torch.randn(8, 4), torch.arange(4.0))
     graph = trace_graph(lambda values: {"y": layer(values["x"])}, {"x": torch.randn(3, 8)}, layer)[0]
@@ -133,7 +145,7 @@ def test_a_token_of_zeros_gives_the_bias_in_int8():
 
 def test_the_command_predicts_with_no_torch(exports, tmp_path):
     file = tiny.write_csv(tmp_path / "rows.csv", [(text,) for text in TEXTS[:9]], ["text"])
-    command = [sys.executable, "-c", WITHOUT_TORCH, "predict", exports / "int8", file]
+    command = [sys.executable, "-c", WITHOUT_TORCH, "predict", exports / "int8", file, "--threads=1"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert "onnx-int8" in done.stderr and done.returncode == 0, done.stderr
     expected = [
@@ -261,7 +273,9 @@ def test_every_family_gives_torchs_logits_in_int8(checkpoint, family, tmp_path):
     settings = eexit.ModelSettings(checkpoint(family), exits=[1], head="linear")
     kind = "text_pair" if family in tiny.TEXT_FAMILIES else "image"
     model, inputs = MultiExitModel(load_backbone(settings), settings, 3, kind).eval(), probe_inputs(kind)
-    found = OnnxEngine(tmp_path, write_stages(tmp_path, model, [0], int8=True)).logits(inputs, 2)
+    engine = OnnxEngine(tmp_path, write_stages(tmp_path, model, [0], int8=True))
+    engine.most_padding = 1000
+    found = engine.logits(inputs, 2)
     with torch.no_grad():
         simulated, exact = (each(model.prepare(inputs)).numpy() for each in (in_int8(model), model))
     np.testing.assert_allclose(found, simulated, atol=1e-3)

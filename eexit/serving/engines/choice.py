@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from eexit.config import check_name_is_free, load_plugins
-from eexit.devices import announce, choose_device
+from eexit.devices import announce, choose_device, use_threads
 from eexit.errors import EexitError
 from eexit.inputs import check_probe
 from eexit.models import Backbone
@@ -116,6 +116,7 @@ def start_engine(
 
 
 def load_classifier(folder: Path, options: Loading) -> Predictor:
+    use_threads(options.threads)
     run, engine = start_engine(
         open_run(folder), options.engine, options.device, options.backbone, scheduled_only=True
     )

@@ -83,7 +83,7 @@ class UnhashedRows(Rows):
         vars(self).update(inputs=inputs, groups=groups)
 
     @cached_property
-    def keys(self) -> Tensor:  # type: ignore[override]
+    def keys(self) -> Tensor:
         return torch.tensor([input_key(value) for value in self.inputs])
 
     def __len__(self) -> int:

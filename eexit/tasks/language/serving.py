@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from eexit.conformal.outputs import Rows
-from eexit.devices import announce, choose_device
+from eexit.devices import announce, choose_device, use_threads
 from eexit.errors import EexitError
 from eexit.generation.generator import Generator, load_generator
 from eexit.inputs import Input
@@ -155,6 +155,7 @@ class LanguageModel(Predictor):
 
 
 def load_language_model(folder: Path, options: Loading) -> Predictor:
+    use_threads(options.threads)
     return LanguageModel(open_run(folder), options.device)
 
 
