@@ -16,6 +16,7 @@ from eexit.data.rows import Columns
 from eexit.errors import EexitError
 from eexit.run import DEFAULT_ENGINE, KINDS
 from eexit.run.certificate import Certificate, read_certificate
+from eexit.serving.drop_in import ClassificationPipeline
 from eexit.serving.engines import TOP_K, Call
 from eexit.serving.rows import Given, OnError, Prediction, as_rows, check_size, is_one_input, read_ahead
 from eexit.serving.scheduler import Scheduler
@@ -152,6 +153,13 @@ class Predictor:
             raise EexitError(f"monitor must be what `predictor.monitor()` returns; got {monitor!r}.")
         call = Call(self.policy(policy), int(batch_size), monitored=bool(monitor), top_k=top_k and int(top_k))
         return Scheduler(self.engine, call, self.labels, monitor or None, self.count_truncated)
+
+    def as_pipeline(self, **defaults: Any) -> ClassificationPipeline:
+        """An object to use in place of transformers' text or image classification pipeline.
+
+        `defaults` hold for every call, as the keywords of `transformers.pipeline` do: `top_k=None`.
+        """
+        return ClassificationPipeline(self, **defaults)
 
     def count_truncated(self, count: int) -> None:
         with COUNTING:

@@ -107,6 +107,11 @@ class Engine(ABC):
     loading_threads = 1
     """How many batches may be loaded ahead, each in a thread."""
 
+    @property
+    def max_length(self) -> int | None:
+        """The tokens that are kept of a text. None for images, and where the engine cannot tell."""
+        return None
+
     @abstractmethod
     def n_stages(self, call: Call) -> int: ...
 

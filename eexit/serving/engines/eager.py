@@ -153,6 +153,11 @@ class EagerEngine(Engine):
         """The calibration rows' scores at the first scheduled exit, which every row reaches."""
         return drift_scores(read_outputs(run.folder / LOGITS)[0]["calibration"].main, run.rule.schedule[:1])
 
+    @property
+    def max_length(self) -> int | None:
+        backbone = getattr(self.model.backbone, "inner", self.model.backbone)
+        return backbone.preprocessor.spec.max_length if hasattr(backbone, "preprocessor") else None
+
     def n_stages(self, call: Call) -> int:
         return len(call.policy.schedule)
 

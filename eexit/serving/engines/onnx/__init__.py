@@ -85,6 +85,10 @@ class OnnxEngine(Engine):
             raise EexitError(f"The budget must be a whole number from 1 to {2**31 - 1}; got {wanted!r}.")
         return int(wanted)
 
+    @property
+    def max_length(self) -> int | None:
+        return self.manifest.get("text", {}).get("max_length")
+
     def n_stages(self, call: Call) -> int:
         return len(self.graphs)
 
