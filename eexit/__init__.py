@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from eexit.pipeline.evaluate import evaluate as evaluate
     from eexit.pipeline.fit import fit as fit
     from eexit.pipeline.fit import fit_language_model as fit_language_model
+    from eexit.pipeline.fit import speedup as speedup
     from eexit.records import Claim as Claim
     from eexit.records import Metrics as Metrics
     from eexit.run.certificate import Certificate as Certificate
@@ -86,6 +87,7 @@ HOMES = {
     "register_engine": "eexit.serving.engines.choice",
     "register_method": "eexit.methods",
     "run_study": "eexit.study.runner",
+    "speedup": "eexit.pipeline.fit",
 }
 
 if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.

@@ -1,17 +1,21 @@
-"""Choosing the device, and computing on it in true float32."""
+"""Choosing the device, computing on it in true float32, and timing work on it."""
 
 import logging
 import os
 import re
 import shutil
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
+from tqdm.auto import tqdm
 
 from eexit.errors import EexitError
 
@@ -150,3 +154,32 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for part, mode in modes:
             part.training = mode
+
+
+Turn = TypeVar("Turn")
+Seconds = NDArray[np.float64]
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def take_turns(
+    contestants: Mapping[str, Callable[[Turn], object]],
+    turns: Sequence[Turn],
+    repeats: int,
+    device: torch.device,
+) -> dict[str, Seconds]:
+    """Each contestant's seconds [repeats, turns]. Each turn's order is drawn afresh. Warm them up first."""
+    names, generator = list(contestants), np.random.default_rng(0)
+    seconds = np.empty((len(names), repeats, len(turns)))
+    rounds = list(np.ndindex(repeats, len(turns)))
+    for repeat, turn in tqdm(rounds, desc="timing", unit="turn", leave=False, disable=None):
+        for index in generator.permutation(len(names)):
+            synchronise(device)
+            start = time.perf_counter()
+            contestants[names[index]](turns[turn])
+            synchronise(device)
+            seconds[index, repeat, turn] = time.perf_counter() - start
+    return dict(zip(names, seconds, strict=True))

@@ -101,6 +101,12 @@ class Metrics(Results):
     exit_entropy: float
     exit_depths: list[int]
     exit_counts: list[int]
+    agreement: float
+    """For a run that follows a reference model. Its `accuracy` is on the `n_labelled` rows with labels."""
+    classes: dict[str, dict[str, float]]
+    n_labelled: int
+    reference_accuracy: float
+    milliseconds: dict[str, float] | None
     exchangeability: dict[str, Any] | None
     groups: dict[str, dict[str, float]] | None
     engines: dict[str, dict[str, Any]] | None

@@ -70,3 +70,10 @@ def fit_text(checkpoint, role_files):
 def text_run(fit_text, tmp_path_factory):
     """A finished run that no test may change."""
     return fit_text(tmp_path_factory.mktemp("runs") / "text", trainer={"max_epochs": 6})
+
+
+@pytest.fixture(scope="session")
+def trained_classifier(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save_trained_classifier(tmp_path_factory.mktemp("classifier"))

@@ -120,3 +120,25 @@ def certificate_of(settings, outputs, label_names):
         arithmetic=Arithmetic(engine="external", precision="float32"),
     )
     return assess(Path("unused"), settings, evidence).run.certificate
+
+
+CLASSIFIER_LABELS = ["fruit", "animal", "colour"]
+
+
+def save_trained_classifier(folder):
+    """A BERT that has learnt the text task. Its labels are not in alphabetical order."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"vocab_size": 80, "max_position_embeddings": 96, "intermediate_size": INNER}
+    config = transformers.BertConfig(**sizes, id2label=dict(enumerate(CLASSIFIER_LABELS)))
+    model, words = transformers.BertForSequenceClassification(config).eval(), tokenizer("bert")
+    texts, labels = zip(*sentences(128, seed=9), strict=True)
+    batch = words(list(texts), padding=True, return_tensors="pt")
+    targets = torch.tensor([CLASSIFIER_LABELS.index(label) for label in labels])
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        model(**batch, labels=targets).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder

@@ -4,56 +4,28 @@ import ctypes
 import os
 import platform
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from importlib import metadata
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 import psutil
 import torch
-from numpy.typing import NDArray
 from scipy import stats
-from tqdm.auto import tqdm
 
+from eexit.devices import Seconds as Seconds
+from eexit.devices import synchronise as synchronise
+from eexit.devices import take_turns as take_turns
 from eexit.records import Results
 
 CONFIDENCE, RESAMPLES = 0.95, 1000
 LIBRARIES = ("eexit", "torch", "transformers", "timm", "triton", "onnxruntime")
-
-Turn = TypeVar("Turn")
-Seconds = NDArray[np.float64]
 
 
 class TimeEstimate(TypedDict):
     value: float
     low: float
     high: float
-
-
-def synchronise(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-
-
-def take_turns(
-    contestants: Mapping[str, Callable[[Turn], object]],
-    turns: Sequence[Turn],
-    repeats: int,
-    device: torch.device,
-) -> dict[str, Seconds]:
-    """Each contestant's seconds [repeats, turns]. Each turn's order is drawn afresh. Warm them up first."""
-    names, generator = list(contestants), np.random.default_rng(0)
-    seconds = np.empty((len(names), repeats, len(turns)))
-    rounds = list(np.ndindex(repeats, len(turns)))
-    for repeat, turn in tqdm(rounds, desc="timing", unit="turn", leave=False, disable=None):
-        for index in generator.permutation(len(names)):
-            synchronise(device)
-            start = time.perf_counter()
-            contestants[names[index]](turns[turn])
-            synchronise(device)
-            seconds[index, repeat, turn] = time.perf_counter() - start
-    return dict(zip(names, seconds, strict=True))
 
 
 def estimate(statistic: Callable[..., Any], *samples: Seconds) -> TimeEstimate:

@@ -71,7 +71,8 @@ def depth_weighted_complexity(shares: Sequence[float], complexities: Sequence[fl
 
 def expected_depth_complexity(depth: float, depths: Sequence[int], complexities: Sequence[float]) -> float:
     """The right side of equation (4): E[D] times the largest complexity of a block."""
-    return depth * max(complexity / blocks for blocks, complexity in zip(depths, complexities, strict=True))
+    pairs = zip(depths, complexities, strict=True)
+    return depth * max(complexity / max(blocks, 1) for blocks, complexity in pairs)
 
 
 def sample_complexity(

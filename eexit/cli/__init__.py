@@ -9,6 +9,7 @@ import sys
 from eexit.errors import EexitError
 
 COMMANDS = {
+    "speedup": ("fit", "Add exits to a trained classifier, from unlabelled rows."),
     "fit": ("fit", "Train exit heads, calibrate, certify and test."),
     "evaluate": ("measure", "Measure a run or an export on its test role, or on other data."),
     "certify": ("certify", "Certify any model's logits, or recalibrate a run on fresh data."),
@@ -60,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
         print(printable(f"eexit {command}: error: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        resume = " Repeat the command to resume." if command in ("fit", "study") else ""
+        resume = " Repeat the command to resume." if command in ("speedup", "fit", "study") else ""
         print(f"eexit {command}: interrupted.{resume}", file=sys.stderr)
         return 130
     finally:

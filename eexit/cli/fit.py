@@ -1,4 +1,4 @@
-"""`eexit fit`."""
+"""`eexit fit` and `eexit speedup`."""
 
 import re
 import sys
@@ -6,6 +6,7 @@ import warnings
 from contextlib import redirect_stdout
 from dataclasses import fields
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 import yaml
@@ -19,7 +20,7 @@ from eexit.errors import EexitError
 from eexit.generation.settings import GenerationSettings
 from eexit.methods.settings import MethodSettings
 from eexit.models import ModelSettings
-from eexit.pipeline.fit import TASKS, fit
+from eexit.pipeline.fit import DEFAULT_AGREEMENT, SPEEDUP_TRAINER, TASKS, fit
 from eexit.run.folder import Run
 from eexit.tasks import EXAMPLES, task_of
 from eexit.training.launchers import explained_faults, tied_to_launcher
@@ -27,6 +28,7 @@ from eexit.training.settings import LanguageTrainingSettings, TrainingSettings
 from eexit.training.trainers import TRAINER_DEFAULTS, as_list, quiet_lightning
 
 CLASSIFICATION, LANGUAGE = TASKS
+SPEEDUP_USAGE = "eexit speedup MODEL DATA --agreement 0.99 --out RUN"
 TASK_HELP = "Each task has some options of its own: see `eexit fit --task language_model --help`."
 
 
@@ -36,6 +38,11 @@ class FitParser(Parser, LightningArgumentParser):
 
 class FitCLI(LightningCLI):
     """Parses the options. The module and its Trainer are built later, once for each stage."""
+
+    described: ClassVar[dict[str, str]] = {
+        "prog": "eexit fit",
+        "description": "Train, calibrate, certify and test.",
+    }
 
     def __init__(self, args: list[str]) -> None:
         args = [re.sub(r"^--on_error(?==|$)", "--data.on_error", arg) for arg in with_recipes(args)]
@@ -49,7 +56,7 @@ class FitCLI(LightningCLI):
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
                 parser_class=FitParser,
-                parser_kwargs={"prog": "eexit fit", "description": "Train, calibrate, certify and test."},
+                parser_kwargs=dict(self.described),
             )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -117,8 +124,43 @@ class FitCLI(LightningCLI):
         )
 
 
+class SpeedupCLI(FitCLI):
+    """The options of `fit`, with the model and the data first, and defaults for following that model."""
+
+    described: ClassVar[dict[str, str]] = {
+        "prog": "eexit speedup",
+        "description": f"{SPEEDUP_USAGE}. Add exits to a classifier, and certify that they give its labels.",
+    }
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        super().add_core_arguments_to_parser(parser)
+        parser.add_argument("MODEL", nargs="?", help="A trained classifier: a hub name or a folder.")
+        parser.add_argument("DATA", nargs="?", help="A file or folder of inputs, with or without labels.")
+        trainer = {f"trainer.{name}": value for name, value in SPEEDUP_TRAINER.items()}
+        parser.set_defaults({"model.pooling": "auto", "model.keep_head": True} | trainer)
+
+    def before_instantiate_classes(self) -> None:
+        config = self.config
+        config.model.backbone = config.pop("MODEL") or config.model.backbone
+        config.data.path = config.pop("DATA") or config.data.path
+        if not config.model.backbone or not (config.data.path or config.data.train):
+            raise EexitError(f"Give a model and some inputs: {SPEEDUP_USAGE}.")
+        if config.max_error is not None or self.task == LANGUAGE:
+            raise EexitError("This command follows a classifier. For --max_error or --task, use `eexit fit`.")
+        if config.agreement is None and config.max_accuracy_loss is None:
+            config.agreement = DEFAULT_AGREEMENT
+        super().before_instantiate_classes()
+
+
 def fit_command(args: list[str]) -> None:
-    cli = FitCLI(args)
+    run_and_print(FitCLI(args))
+
+
+def speedup_command(args: list[str]) -> None:
+    run_and_print(SpeedupCLI(args))
+
+
+def run_and_print(cli: FitCLI) -> None:
     # Lightning's progress bar writes to standard output.
     with redirect_stdout(sys.stderr), tied_to_launcher(), explained_faults():
         run = cli.run()

@@ -52,6 +52,8 @@ class Costs:
     """[rows or 1]: the plain full model, with one head."""
     latency: "Costs | None" = None
     """The same in seconds, if they were measured."""
+    row_heads: Tensor | None = None
+    """[rows or 1, exits]: each head on each row, where that depends on the row. `heads` is then a mean."""
 
     @classmethod
     def cumulative(cls, costs: Sequence[float], depths: Sequence[int] | None = None) -> Self:
@@ -64,18 +66,44 @@ class Costs:
         latency = None if self.latency is None else self.latency[rows]
         if len(self.full) == 1:
             return replace(self, latency=latency)
-        return replace(self, backbone=self.backbone[rows], full=self.full[rows], latency=latency)
+        row_heads = None if self.row_heads is None else self.row_heads[rows]
+        return replace(
+            self, backbone=self.backbone[rows], full=self.full[rows], latency=latency, row_heads=row_heads
+        )
+
+    @property
+    def heads_by_row(self) -> Tensor:
+        """[rows or 1, exits]: each head alone."""
+        return self.heads[None] if self.row_heads is None else self.row_heads
+
+    @property
+    def sizes(self) -> Tensor:
+        """[rows or 1]: a cost that grows with a row's length. Before the first block there may be none."""
+        return self.backbone[:, 0] if self.depths[0] else self.full
+
+    def with_second_pass(self) -> Self:
+        """The costs with one more exit, which runs the whole model again from the input."""
+        heads = torch.cat([self.heads_by_row, self.heads_by_row[:, -1:]], dim=1)
+        return replace(
+            self,
+            depths=(*self.depths, 2 * self.depths[-1]),
+            backbone=torch.cat([self.backbone, 2 * self.backbone[:, -1:]], dim=1),
+            heads=heads.mean(0),
+            row_heads=None if self.row_heads is None else heads,
+            latency=None,
+        )
 
     def spent(self, schedule: Sequence[int], exits: Tensor) -> Tensor:
         """[rows]: the cost of stopping at `exits`, with every scheduled head on the way."""
-        heads = torch.zeros_like(self.heads)
-        heads[list(schedule)] = self.heads[list(schedule)]
-        table = (self.backbone + heads.cumsum(0)).expand(len(exits), -1)
+        heads = torch.zeros_like(self.heads_by_row)
+        heads[:, list(schedule)] = self.heads_by_row[:, list(schedule)]
+        table = (self.backbone + heads.cumsum(1)).expand(len(exits), -1)
         return table.gather(1, exits[:, None]).squeeze(1)
 
     def fractions(self, schedule: Sequence[int]) -> Tensor:
         """[rows or 1, scheduled exits]: the cost of stopping at each, over the full model's."""
-        return (self.backbone[:, list(schedule)] + self.heads[list(schedule)].cumsum(0)) / self.full[:, None]
+        heads = self.heads_by_row[:, list(schedule)].cumsum(1)
+        return (self.backbone[:, list(schedule)] + heads) / self.full[:, None]
 
 
 class StoredLogits(Protocol):
@@ -117,6 +145,7 @@ class Chunk:
     rows: Rows
     costs: Costs
     leaked: Tensor | None = None  # [rows] bool
+    truths: Tensor | None = None  # [rows]
 
     def worst_if_leaked(self, losses: Tensor, worst: float) -> Tensor:
         """Losses [rows, thresholds], with a leaked row's at their worst at every threshold but the safest."""
@@ -141,6 +170,10 @@ class ExitOutputs:
     """[rows] uint8: the samples that each row is in. Without marks, all rows form the main one."""
     leaked: Tensor | None = None
     """[rows] bool. Iterating rules out these rows' true labels, so that every method misses them."""
+    truths: Tensor | None = None
+    """[rows]: given where `labels` are a reference model's answers. The true labels, or `UNSEEN` for none."""
+    own_last_exit: bool = False
+    """Whether the last exit is the checkpoint's own head."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -167,7 +200,8 @@ class ExitOutputs:
             if leaked is not None:
                 ruled_out = leaked[:, None] & (labels[:, None] == torch.arange(self.n_labels))
                 logits = logits.masked_fill(ruled_out[:, None], -torch.inf)
-            yield Chunk(logits, labels, self.rows[rows], self.costs[rows], leaked)
+            truths = None if self.truths is None else self.truths[rows]
+            yield Chunk(logits, labels, self.rows[rows], self.costs[rows], leaked, truths)
 
     def marked(self, bit: int) -> Tensor:
         """[rows] bool: the rows whose mark has this bit."""
@@ -185,6 +219,7 @@ class ExitOutputs:
             rows=Rows(self.rows.keys[kept], groups),
             costs=self.costs[kept],
             marks=None,
+            truths=None if self.truths is None else self.truths[kept],
         )
 
     @property

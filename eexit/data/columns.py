@@ -72,6 +72,8 @@ class ColumnChoice:
     stored: Columns | None = None
     prefix: str = "--data."
     cluster: str | None = None
+    needs_labels: bool = True
+    """If not, the label column is used where it is clear, and rows may lack a label."""
 
     def __post_init__(self) -> None:
         if self.texts is not None and (
@@ -90,7 +92,10 @@ class ColumnChoice:
         return tuple(dict.fromkeys(name for name in given if name))
 
     def labelled(self, table: DataTable) -> Columns:
-        if (label := self.label_of(table)) is None:
+        label = self.label_of(table)
+        if label is None and not (self.needs_labels or self.label):
+            label = ""
+        if label is None:
             what = f"no column {self.label!r}" if self.label else "no column that is clearly the label"
             raise self._ask(table, what, "label_column")
         kind, inputs = self.inputs_of(table, label)
@@ -103,16 +108,16 @@ class ColumnChoice:
     def label_of(self, table: DataTable) -> str | None:
         if self.label:
             return find_column(table, self.label)
-        if self.stored and (column := find_column(table, self.stored.label)):
+        if self.stored and self.stored.label and (column := find_column(table, self.stored.label)):
             return column
         plain = [column for column in table.kinds if fold(column) == "label"]
         usual = [
             column for column in table.kinds if is_label(column) and column not in (self.group, self.cluster)
         ]
         found = plain or list(table.class_names) or usual
-        if len(found) > 1:
+        if len(found) > 1 and self.needs_labels:
             raise self._ask(table, f"several label columns, {listed(found)}", "label_column")
-        return found[0] if found else None
+        return found[0] if len(found) == 1 else None
 
     def group_of(self, table: DataTable) -> str | None:
         if self.group:

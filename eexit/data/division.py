@@ -77,6 +77,8 @@ def cluster_names(split: Split, choice: ColumnChoice) -> list[str]:
 SHARES = {"train": 50, "design": 14, "calibration": 18, "test": 18}
 """How the roles that share a split divide it."""
 MOST_ROWS = {"design": 1_000, "calibration": 3_000, "test": 20_000}
+MOST_UNLABELLED = {"train": 20_000, "design": 2_000, "calibration": 10_000, "test": 5_000}
+"""Unlabelled rows are plentiful, and each costs a pass of the model."""
 POOL_ROWS = 400
 DESIGN_ROWS = 100
 HELD_OUT_SPLITS = ("test", "validation")

@@ -33,6 +33,25 @@ def is_in_memory(value: Any) -> bool:
     )
 
 
+def as_frame(inputs: Iterable[Any]) -> Any:
+    """A DataFrame of texts, of pairs of texts or of images."""
+    import pandas
+
+    rows = list(inputs)
+    if not rows:
+        raise EexitError("The list of inputs is empty.")
+    if all(isinstance(row, tuple | list) and len(row) == 2 for row in rows):
+        return pandas.DataFrame(rows, columns=["text", "text_pair"])
+    if all(isinstance(row, Mapping) for row in rows):
+        return pandas.DataFrame(rows)
+    if odd := [number for number, row in enumerate(rows) if isinstance(row, tuple | list | Mapping)]:
+        raise EexitError(
+            f"Input {odd[0]} is a {type(rows[odd[0]]).__name__}. Give all texts, all pairs or all images."
+        )
+    is_text = isinstance(rows[0], str) and kind_of_text(rows[0]) != "image"
+    return pandas.DataFrame({"text" if is_text else "image": pandas.Series(rows, dtype=object)})
+
+
 def stored_copy(data: Any, cache: Path) -> Path:
     """The file that holds a frame, or the folder that holds a file for each split."""
     import pyarrow.parquet

@@ -104,7 +104,9 @@ def ids_to_names(labels: list[str], names: Sequence[str], origin: str) -> tuple[
     return [names[by_id[label]] for label in labels], [notice]
 
 
-def encode_labels(labels: Sequence[str], names: Sequence[str], role: str) -> tuple[Tensor, list[str]]:
+def encode_labels(
+    labels: Sequence[str], names: Sequence[str], role: str, needed: bool = True
+) -> tuple[Tensor, list[str]]:
     """[rows] positions in `names`, and notices of labels that were merged or are unknown."""
     positions, notices = positions_of(labels, names), []
     merged = sorted(label for label, at in positions.items() if at != UNSEEN and label != names[at])
@@ -112,7 +114,10 @@ def encode_labels(labels: Sequence[str], names: Sequence[str], role: str) -> tup
         meant = dict.fromkeys(names[positions[label]] for label in merged)
         notices.append(f"The {role} labels {listed(merged)} were read as {listed(meant)}.")
     encoded = torch.tensor([positions[label] for label in labels], dtype=torch.int64)
-    if unseen := sorted(label for label, at in positions.items() if at == UNSEEN):
+    unseen = sorted(label for label, at in positions.items() if label and at == UNSEEN)
+    if unseen and not needed:
+        notices.append(f"Rows with a label that the model lacks count as unlabelled: {listed(unseen)}.")
+    elif unseen:
         notices.append(
             f"{int((encoded == UNSEEN).sum()):,} of {len(labels):,} {role} rows have a label that the model "
             f"does not know, and count as misses: {listed(unseen)}."

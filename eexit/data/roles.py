@@ -15,6 +15,8 @@ from eexit.data.cells import BadRows, read_inputs_at, read_labels_at, read_strin
 from eexit.data.columns import ColumnChoice, is_index
 from eexit.data.division import (
     HELD_OUT_SPLITS,
+    MOST_ROWS,
+    MOST_UNLABELLED,
     SamplingUnits,
     assign_splits,
     divide,
@@ -23,11 +25,18 @@ from eexit.data.division import (
     train_split,
     units_of,
 )
-from eexit.data.labels import build_label_list, encode_labels, ids_to_names
+from eexit.data.labels import build_label_list, encode_labels, ids_to_names, positions_of
 from eexit.data.near_copies import cluster_like
 from eexit.data.readers.delimited import format_suffix
 from eexit.data.rows import ROLES, Columns, LabelledRows, Roles
-from eexit.data.screening import DECODED_IMAGES, LabelledSources, check_accepted, has_labels, name_bad_rows
+from eexit.data.screening import (
+    DECODED_IMAGES,
+    LabelledSources,
+    check_accepted,
+    has_labels,
+    labels_or_blanks,
+    name_bad_rows,
+)
 from eexit.data.settings import DataSettings
 from eexit.data.sources import Sources, Split
 from eexit.data.tables import DataTable, Reading, fold, listed
@@ -45,20 +54,34 @@ class SampledRows:
     inputs: list[Input]
     labels: list[str]
     groups: list[str] | None
-    has_schema: bool
+    schema: tuple[str, ...]
+    """The names that the split's schema gives its label ids, if it has any."""
     notices: tuple[str, ...]
     clusters: np.ndarray | None = None
     name_bad_rows: Callable[[], None] = lambda: None
     """Raises for all the bad rows of the split, once one has been met."""
+    needs_labels: bool = True
 
     def with_ids_named(self, names: Sequence[str]) -> Self:
-        if self.has_schema:
+        """The rows with these names for labels that are their ids. A blank label stays blank."""
+        given = [label for label in self.labels if label]
+        if self.schema and list(names) == [f"LABEL_{number}" for number in range(len(self.schema))]:
+            ids = {name: str(number) for number, name in enumerate(self.schema)}  # The model names none.
+            given = [ids[label] for label in given]
+        elif self.schema:
             return self
-        labels, notices = ids_to_names(self.labels, names, self.origin)
+        try:
+            named, notices = ids_to_names(given, names, self.origin)
+        except EexitError as error:
+            if self.needs_labels:
+                raise
+            named, notices = [""] * len(given), [f"The labels are not used. {error}"]
+        remaining = iter(named)
+        labels = [label and next(remaining) for label in self.labels]
         return replace(self, labels=labels, notices=(*self.notices, *notices))
 
     def finish(self, names: Sequence[str], role: str) -> tuple[LabelledRows, list[str]]:
-        labels, notices = encode_labels(self.labels, names, role)
+        labels, notices = encode_labels(self.labels, names, role, self.needs_labels)
         try:
             checked = [self._checked(value) for value in self.inputs]
         except EexitError:
@@ -94,8 +117,11 @@ def draw(split: Split, rows: np.ndarray, choice: ColumnChoice, reading: Reading)
     try:
         for table, positions in split.by_table(np.sort(rows)):
             columns = within_split.labelled(table)
-            check_accepted(table, positions, columns)
-            labels += read_labels_at(table, positions, columns.label)
+            if choice.needs_labels:
+                check_accepted(table, positions, columns)
+                labels += read_labels_at(table, positions, columns.label)
+            else:
+                labels += labels_or_blanks(table, positions, columns)
             inputs += read_inputs_at(table, positions, columns.kind, columns.inputs, reading)
             if columns.group:
                 groups += map(str.strip, read_strings_at(table, positions, columns.group, "group"))
@@ -113,9 +139,10 @@ def draw(split: Split, rows: np.ndarray, choice: ColumnChoice, reading: Reading)
         _in_order(inputs, order),
         _in_order(labels, order),
         _in_order(groups, order) if first.group else None,
-        first.label_ids,
+        split.tables[0].class_names.get(first.label, ()),
         tuple(dict.fromkeys(notices)),
         name_bad_rows=partial(name_bad_rows, split, within_split, reading),
+        needs_labels=choice.needs_labels,
     )
 
 
@@ -127,7 +154,7 @@ def _swallowed(split: Split, inputs: Sequence[Input], labels: Sequence[str]) -> 
     """Two stray quotes make valid CSV of the rows between them. Their labels then show inside one text."""
     if format_suffix(Path(split.tables[0].name)) not in (".csv", ".txt"):
         return []
-    known = set(labels)
+    known = set(labels) - {""}
     texts = (text for value in inputs for text in (value if isinstance(value, tuple) else [value]))
     for text in texts:
         if isinstance(text, str) and "\n" in text:
@@ -145,7 +172,9 @@ def _renamed(split: Split, found: Columns, choice: ColumnChoice) -> list[str]:
     if not (stored := choice.stored):
         return []
     notices = []
-    now, before = (*found.inputs, found.label), (*stored.inputs, stored.label)
+    now, before = found.inputs, stored.inputs
+    if found.label and stored.label:
+        now, before = (*now, found.label), (*before, stored.label)
     if list(map(fold, now)) != list(map(fold, before)):
         notices.append(f"{split.origin}: the columns {listed(now)} were read in place of {listed(before)}.")
     if stored.group and not found.group:
@@ -173,23 +202,31 @@ TEST_BY_ROW, MOST_BY_ROW = "test by row", 3_000
 NO_CLUSTERS = np.empty(0, dtype=np.int64)
 
 
-def load_roles(settings: DataSettings) -> Roles:
-    """Four disjoint roles. They depend only on the settings and the data, and on no row's label."""
-    choice, sources = _open(settings)
+def load_roles(settings: DataSettings, classes: Sequence[str] = (), needs_labels: bool = True) -> Roles:
+    """Four disjoint roles. They depend only on the settings and the data, and on no row's label.
+
+    `classes` are the labels of a model that keeps its head. Without `needs_labels`, a row that has none of
+    them gets `UNSEEN`.
+    """
+    choice, sources = _open(settings, labels=classes, needs_labels=needs_labels)
     first = train_split(sources).tables[0]
     columns = choice.labelled(first)
     choice = replace(choice, stored=columns)
     splits, notices = assign_splits(sources, partial(is_labelled, choice=choice))
     drawn = _draw_roles(sources, splits, choice)
-    if schema := first.class_names.get(columns.label, ()):
+    if schema := classes or first.class_names.get(columns.label, ()):
         drawn = {role: rows.with_ids_named(schema) for role, rows in drawn.items()}
-    names = build_label_list(drawn["train"].labels + drawn["design"].labels, schema)
+        columns = replace(columns, label_ids=True)
+    fitted = drawn["train"].labels + drawn["design"].labels
+    if classes and needs_labels:
+        _check_known(fitted, classes, drawn["train"].origin)
+    names = tuple(classes) or build_label_list(fitted, schema)
     _check_label_count(names, columns, drawn["train"].origin, settings)
     rows = {}
     for role in ROLES:
         rows[role], more = drawn[role].finish(names, role)
         notices += more
-    notices += [*_unread(first, columns, settings), *_scarce(rows["train"], names)]
+    notices += [*_unread(first, columns, settings), *(_scarce(rows["train"], names) if needs_labels else ())]
     by_row = drawn[TEST_BY_ROW].finish(names, "test")[0] if TEST_BY_ROW in drawn else None
     return Roles(rows, names, columns, tuple(dict.fromkeys(notices)), by_row)
 
@@ -200,9 +237,10 @@ def load_fresh(
     columns: Columns,
     roles: Sequence[str],
     known_clusters: Collection[int] = (),
+    needs_labels: bool = True,
 ) -> Roles:
     """Held-out roles for a finished run. If they have one source, it is divided by position."""
-    choice, sources = _open(settings, columns, label_names)
+    choice, sources = _open(settings, columns, label_names, needs_labels)
     splits = {role: held_out_split(sources, role, partial(is_labelled, choice=choice)) for role in roles}
     drawn = dict[str, SampledRows]()
     for split in dict.fromkeys(splits.values()):
@@ -215,7 +253,7 @@ def load_fresh(
         named = found.with_ids_named(label_names) if columns.label_ids else found
         rows[role], more = named.finish(label_names, role)
         notices += more if role in roles else []
-        if (rows[role].labels == UNSEEN).all():
+        if needs_labels and (rows[role].labels == UNSEEN).all():
             raise EexitError(
                 f"No label in {found.origin} is one of the run's. It has "
                 f"{listed(sorted(set(named.labels)))}, and the run has {listed(label_names)}. Use the run's "
@@ -228,8 +266,9 @@ def load_fresh(
 def describe_roles(roles: Roles) -> str:
     """A table of each role's rows, classes and origin, then the notices."""
     columns = roles.columns
+    label = f"Label: {columns.label!r}," if columns.label else "No labels. The model has"
     lines = [
-        f"Input: {listed(columns.inputs)}. Label: {columns.label!r}, {len(roles.label_names):,} classes: "
+        f"Input: {listed(columns.inputs)}. {label} {len(roles.label_names):,} classes: "
         f"{listed(roles.label_names, 5)}.",
         f"{'role':<11} {'rows':>10} {'classes':>8}  from",
     ]
@@ -240,13 +279,22 @@ def describe_roles(roles: Roles) -> str:
 
 
 def _open(
-    settings: DataSettings, stored: Columns | None = None, labels: Sequence[str] = ()
+    settings: DataSettings,
+    stored: Columns | None = None,
+    labels: Sequence[str] = (),
+    needs_labels: bool = True,
 ) -> tuple[ColumnChoice, Sources]:
     if settings.document_start is not None:
         raise EexitError("--data.document_start is for language models. See --task language_model.")
     image, label, group = map(settings.given, ("image_column", "label_column", "group_column"))
     choice = ColumnChoice(
-        settings.texts, image, label, group, stored, cluster=settings.given("cluster_column")
+        settings.texts,
+        image,
+        label,
+        group,
+        stored,
+        cluster=settings.given("cluster_column"),
+        needs_labels=needs_labels,
     )
     return choice, LabelledSources(settings, choice, labels)
 
@@ -262,7 +310,8 @@ def _draw_roles(
             [NO_CLUSTERS, *(rows.clusters for rows in drawn.values() if rows.clusters is not None)]
         )
         units = units_of(split, choice, sources.settings.seed, taken)
-        dealt = divide(split, units, roles, sources.settings, own=roles[0] in own)
+        most = MOST_ROWS if choice.needs_labels else MOST_UNLABELLED
+        dealt = divide(split, units, roles, sources.settings, roles[0] in own, most)
         drawn |= _draw_each(split, units, dealt, choice, sources)
     return drawn
 
@@ -306,6 +355,15 @@ def held_out_split(sources: Sources, role: str, labelled: Callable[[Split], bool
         f"{sources.settings.path} has no labelled held-out split. Its splits are {listed(sources.splits)}. "
         f"Choose one with --data.{role}, or set --data.label_column."
     )
+
+
+def _check_known(labels: Sequence[str], classes: Sequence[str], origin: str) -> None:
+    if unknown := sorted(label for label, at in positions_of(labels, classes).items() if at == UNSEEN):
+        raise EexitError(
+            f"{origin} has the labels {listed(unknown)}, and the head that is to be kept has only "
+            f"{listed(classes)}. Use its names or their ids from 0, or train new heads without "
+            "--model.keep_head."
+        )
 
 
 def _check_label_count(names: Sequence[str], columns: Columns, origin: str, settings: DataSettings) -> None:

@@ -21,6 +21,7 @@ class Columns:
     kind: InputKind
     inputs: tuple[str, ...]
     label: str
+    """Empty if the rows need no labels, and have none."""
     group: str | None = None
     label_ids: bool = False
     """Whether the data's schema numbered the labels, so that a later file may give those numbers."""
@@ -48,6 +49,8 @@ class LabelledRows:
     """[rows] int64: a hash of the tokens or pixels that the model sees, once there is a model."""
     marks: Tensor | None = None
     """[rows] uint8: the samples that each held-out row is in, as in `ExitOutputs`."""
+    truths: Tensor | None = None
+    """[rows]: given once `labels` are a reference model's answers. The data's own labels, or `UNSEEN`."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -55,7 +58,9 @@ class LabelledRows:
     def select(self, kept: Tensor) -> LabelledRows:
         """The rows at these positions, or where this mask is true."""
         positions = kept.new_ones(len(self)).cumsum(0)[kept].sub(1).tolist()
-        tensors = {name: getattr(self, name) for name in ("labels", "keys", "clusters", "seen", "marks")}
+        tensors = {
+            name: getattr(self, name) for name in ("labels", "keys", "clusters", "seen", "marks", "truths")
+        }
         return replace(
             self,
             inputs=[self.inputs[row] for row in positions],

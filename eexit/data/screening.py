@@ -15,6 +15,7 @@ from eexit.data.rows import Columns
 from eexit.data.settings import DataSettings
 from eexit.data.sources import Sources, Split
 from eexit.data.tables import CHUNK_ROWS, DataTable, Reading, fold, listed
+from eexit.data.unlabelled import holds_lines, lines_as_table
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, check_image
 
@@ -67,8 +68,11 @@ class LabelledSources(Sources):
         return table_of_images(path, files, self.choice, self.reading) or files
 
     def _read(self, files: list[Path]) -> list[DataTable]:
-        tables = [table for table in super()._read(files) if len(table)]
-        if tables and tables[0].paths and not self.settings.literal_labels:
+        plain = not (self.choice.needs_labels or self.choice.texts or self.choice.image or self.choice.label)
+        as_lines = plain and all(holds_lines(file, self.reading) for file in files)
+        read = [table for file in files for table in lines_as_table(file, self.reading)] if as_lines else None
+        tables = [table for table in read or super()._read(files) if len(table)]
+        if tables and tables[0].paths and self.choice.needs_labels and not self.settings.literal_labels:
             check_class_folders(tables[0], self.known)
         tables = with_image_column(tables, self.choice, self.reading)
         return self._screened(tables, str(files[0] if len(files) == 1 else files[0].parent))
@@ -83,8 +87,9 @@ class LabelledSources(Sources):
             return tables
         self.choice = replace(self.choice, stored=self.choice.stored or columns)
         choice = replace(self.choice, stored=columns, group=columns.group)
-        skipped = [_skipped_tasks(table, choice) for table in tables]
-        tables = leave_out(tables, skipped, origin, "were skipped by their annotator")
+        if choice.needs_labels:
+            skipped = [_skipped_tasks(table, choice) for table in tables]
+            tables = leave_out(tables, skipped, origin, "were skipped by their annotator")
         problems, notices = self._label_problems(tables, choice, origin)
         skip = self.settings.on_error == "skip"
         if skip or any(problems) or any(_has_broken_rows(table, choice) for table in tables):
@@ -100,7 +105,8 @@ class LabelledSources(Sources):
         """The rows whose label is several labels or a mark for none, and notices of doubtful labels."""
         column = choice.labelled(tables[0]).label
         problems: Problems = [{} for _ in tables]
-        if self.settings.literal_labels or tables[0].paths or column in tables[0].class_names:
+        as_given = self.settings.literal_labels or not choice.needs_labels
+        if as_given or tables[0].paths or column in tables[0].class_names:
             return problems, []
         cells = [
             list(map(single_item, table.cells(choice.labelled(table).label, range(len(table)))))
@@ -135,7 +141,12 @@ def _doubtful(classes: set[str], marks: set[str], skip: bool) -> Iterator[str]:
 
 
 def has_labels(tables: Sequence[DataTable], choice: ColumnChoice) -> bool:
-    """False where the label column is absent, or holds nothing but -1 and empty cells."""
+    """False where the label column is absent, or holds nothing but -1 and empty cells.
+
+    Rows that need no labels have all that they need.
+    """
+    if not choice.needs_labels:
+        return True
     for table in tables:
         if (column := choice.label_of(table)) is None:
             continue
@@ -196,6 +207,23 @@ def find_problems(table: DataTable, checks: Sequence[Callable[[Sequence[int]], o
     return problems
 
 
+def label_checks(table: DataTable, columns: Columns) -> list[Callable[[Sequence[int]], object]]:
+    return [
+        partial(check_accepted, table, columns=columns),
+        partial(read_labels_at, table, column=columns.label),
+    ]
+
+
+def labels_or_blanks(table: DataTable, positions: Sequence[int], columns: Columns) -> list[str]:
+    """The labels of rows that need none: an empty text where a row has no usable one."""
+    if not columns.label:
+        return [""] * len(positions)
+    problems = find_problems(table, label_checks(table, columns))
+    usable = [position for position in positions if position not in problems]
+    labels = dict(zip(usable, read_labels_at(table, usable, columns.label), strict=True))
+    return [labels.get(position, "") for position in positions]
+
+
 def bad_rows(table: DataTable, choice: ColumnChoice, reading: Reading, decode: bool) -> dict[int, str]:
     """Every row that is unlabelled or unreadable. Images are opened only with `decode`."""
     columns = choice.labelled(table)
@@ -210,10 +238,7 @@ def bad_rows(table: DataTable, choice: ColumnChoice, reading: Reading, decode: b
                     images[position] = str(error)
 
     images: dict[int, str] = {}
-    checks: list[Callable[[Sequence[int]], object]] = [
-        partial(check_accepted, table, columns=columns),
-        partial(read_labels_at, table, column=columns.label),
-    ]
+    checks = label_checks(table, columns) if choice.needs_labels else []
     for what, column in (("group", columns.group), ("cluster", columns.cluster)):
         if column:
             checks.append(partial(read_strings_at, table, column=column, what=what))

@@ -11,16 +11,18 @@ from eexit.data import columns as names
 from eexit.data.cells import is_missing, read_inputs_at, read_strings_at
 from eexit.data.columns import ColumnChoice
 from eexit.data.layout import is_image, walk
-from eexit.data.readers import read_tables
+from eexit.data.readers import is_fasttext, read_tables
 from eexit.data.readers.arrow import stream_parquet
 from eexit.data.readers.delimited import SEPARATORS, Line, format_suffix, scan_lines
 from eexit.data.readers.grids import HEADER_SEARCH_ROWS, is_clear, is_number, is_sentence
 from eexit.data.rows import Columns
-from eexit.data.tables import CHUNK_ROWS, DataTable, Limits, Reading, fold, listed
+from eexit.data.tables import CHUNK_ROWS, DataTable, Limits, Reading, chunked, fold, listed
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, InputKind
 
 logger = logging.getLogger("eexit")
+
+LINE = "text"
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,21 @@ def _is_table(file: Path, reading: Reading) -> bool:
         return False
     logger.warning("Note: %s starts with a header, so it is read as a table.", file)
     return True
+
+
+def holds_lines(file: Path, reading: Reading) -> bool:
+    """Whether this is a .txt file with one text a line, and no header or fastText labels."""
+    if format_suffix(file) != ".txt":
+        return False
+    return not (is_fasttext(file, reading) or _is_table(file, reading))
+
+
+def lines_as_table(file: Path, reading: Reading) -> Iterator[DataTable]:
+    """Each line that is not blank, as a row of one column."""
+    lines = (line for line in scan_lines(file, reading) if line.fault or line.text.strip())
+    return chunked(
+        file, ((line.number, line.fault or {LINE: line.text.removesuffix("\n")}) for line in lines)
+    )
 
 
 def _splits(line: str) -> Iterator[list[str]]:

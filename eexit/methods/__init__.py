@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from eexit.config import check_name_is_free, load_plugins
 from eexit.errors import EexitError
+from eexit.methods.agreement import Agreement
 from eexit.methods.base import Rule
 from eexit.methods.baselines import AVCS, Bonferroni, MinSE, Naive
 from eexit.methods.hybrid import Hybrid
@@ -30,6 +31,7 @@ REGISTERED: tuple[type[Method], ...] = (
     AVCS,
     FastYetSafe,
     ExitRuleMethod,
+    Agreement,
 )
 """eexit's own methods."""
 METHODS = {method.name: method for method in REGISTERED}

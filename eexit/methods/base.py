@@ -12,7 +12,7 @@ from torch import Tensor
 from eexit.conformal.outputs import Chunk, ExitOutputs, Rows
 from eexit.errors import EexitError
 from eexit.methods.settings import OnEmpty
-from eexit.records import Bound, Claim, Record
+from eexit.records import Bound, Claim, Metrics, Record
 
 __all__ = ["Answer", "Claim", "Decisions", "Rule", "State"]
 
@@ -58,6 +58,8 @@ class Rule(Record, ABC):
     """Whether the guarantee survives another stopping policy."""
     gives_sets: ClassVar[bool] = True
     """If not, it answers with one label, and its guarantee is not about coverage."""
+    follows_model: ClassVar[bool] = False
+    """Whether rows' labels are a reference model's answers to it, and not true ones."""
     thresholds_by: ClassVar[Literal["label", "group"] | None] = None
     """What has a threshold of its own. Under "group", every row must come with its group."""
     sections: ClassVar[str] = "eexit.report.coverage:CoverageSections"
@@ -208,6 +210,10 @@ class Rule(Record, ABC):
     def observe(self, chunk: Chunk, decisions: Decisions) -> dict[str, Tensor]:
         """The method's own measurements, one value a row. Metrics are their means, without the NaNs."""
         return {}
+
+    def summarised(self, metrics: Metrics, labels: Tensor, outputs: ExitOutputs) -> Metrics:
+        """The standard figures in the terms of the rule's promise. `labels` [rows] are those returned."""
+        return metrics
 
     def groups_of(self, outputs: ExitOutputs) -> Sequence[str] | None:
         """The group under which each row is measured."""

@@ -352,6 +352,11 @@ class MethodSettings(Settings):
         return self.method == PROMISES["agreement"]
 
     @property
+    def needs_timing(self) -> bool:
+        """Whether the design role's costs must be measured in seconds."""
+        return self.max_latency is not None or self.choose_by == "time"
+
+    @property
     def caps(self) -> dict[str, float]:
         """The targets that were given."""
         return {name: getattr(self, name) for name in CAPS if getattr(self, name) is not None}

@@ -172,7 +172,7 @@ def measure(rule: Rule, outputs: ExitOutputs, promised: float | None = None) -> 
         numbers = {name: number for number, name in enumerate(sorted(set(groups)))}
         means = means_by(torch.tensor([numbers[group] for group in groups]), figures, BY_GROUP)
         measured["groups"] = dict(zip(numbers, means.values(), strict=True))
-    return measured
+    return rule.summarised(measured, figures["label"].long(), outputs)
 
 
 def drift_scores(outputs: ExitOutputs, exits: Sequence[int] | None = None) -> np.ndarray:
@@ -182,7 +182,7 @@ def drift_scores(outputs: ExitOutputs, exits: Sequence[int] | None = None) -> np
     """
     chosen = list(exits or sorted({0, outputs.n_exits // 2, outputs.n_exits - 1}))
     confidences = outputs.gather(lambda chunk: torch.from_numpy(confidence(chunk.logits[:, chosen])))
-    return label_free_scores(confidences, outputs.costs.backbone[:, 0])
+    return label_free_scores(confidences, outputs.costs.sizes)
 
 
 def check_exchangeability(

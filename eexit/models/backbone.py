@@ -27,11 +27,15 @@ class ModelSettings(Settings):
         options: Changes to the backbone's own configuration, such as {num_hidden_layers: 6}.
         max_length: Tokens kept of each text; by default as many as the backbone and its tokenizer take.
         image_size: The side that images are scaled to; by default the backbone's own.
-        exits: The blocks, counted from 1, that get a head; by default all, or four for resnet56.
+        exits: The blocks, counted from 1, that get a head; by default all, or four for resnet56. With
+            `keep_head` the last block is always one, and 0 stands for the embeddings.
         head: The kind of exit head. cascade is linear, plus a share of the previous exit's logits.
-        pooling: attention adds a learned mean of the tokens to what a head reads. Its features cannot be
-            cached, so a frozen backbone then runs in every epoch.
+        pooling: attention adds a learned mean of the tokens to what a head reads, and tokens a small layer
+            on each token with four such means. auto, for --agreement, tries fixed and tokens on the design
+            role.
         dropout: Dropout inside the heads.
+        keep_head: Make the checkpoint's own classifier the last exit, with its labels and preprocessing.
+            The other heads are then not chained, so cascade is linear.
     """
 
     prefix = "--model."
@@ -43,8 +47,9 @@ class ModelSettings(Settings):
     image_size: int | None = None
     exits: list[int] | None = None
     head: HeadKind = "cascade"
-    pooling: Literal["fixed", "attention"] = "fixed"
+    pooling: Literal["fixed", "attention", "tokens", "auto"] = "fixed"
     dropout: float = 0.1
+    keep_head: bool = False
 
     def check(self) -> None:
         if self.backbone and self.backbone.startswith("~"):
@@ -53,6 +58,16 @@ class ModelSettings(Settings):
             raise EexitError(f"--model.dropout must be at least 0 and below 1; got {self.dropout}.")
         if self.image_size is not None and not 1 <= self.image_size <= MAX_IMAGE_SIZE:
             raise EexitError(f"--model.image_size must be from 1 to {MAX_IMAGE_SIZE}; got {self.image_size}.")
+        if self.keep_head:
+            changes = {
+                "pretrained": not self.pretrained,
+                "options": self.options,
+                "image_size": self.image_size,
+            }
+            if changed := [name for name, given in changes.items() if given]:
+                raise EexitError(
+                    f"--model.{changed[0]} would change the model whose head is to be kept. Leave it out."
+                )
 
 
 Batch = dict[str, Tensor]
@@ -162,6 +177,26 @@ class Backbone(nn.Module, ABC):
     def pretrained_pooler(self) -> nn.Linear | None:
         """The layer that pooler heads start from, if the checkpoint has one."""
         return None
+
+    def output_layer(self) -> nn.Linear | None:
+        """The last layer of the checkpoint's own head, if that head was kept."""
+        return None
+
+    def head_features(self, hidden: Hidden) -> Tensor:
+        """[rows, features]: what `output_layer` reads, from the activations after the last block."""
+        raise NotImplementedError
+
+    def last_block(self, hidden: Hidden) -> Hidden:
+        """As much of the last block as `head_features` reads."""
+        return self.run(hidden, self.n_blocks - 1, self.n_blocks)
+
+    def library_batch(self, inputs: Sequence[Any]) -> Batch:
+        """As `prepare`, by the preprocessing of the kept classifier's own library."""
+        raise NotImplementedError
+
+    def classify(self, batch: Batch) -> Tensor:
+        """[rows, labels]: the kept classifier's logits, by its own forward pass."""
+        raise NotImplementedError
 
     def run(self, hidden: Hidden, start: int, stop: int) -> Hidden:
         for index in range(start, stop):

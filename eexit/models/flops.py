@@ -34,36 +34,55 @@ def count(function: Callable[[], object]) -> int:
 
 
 class FlopsModel:
-    """Counts one row through the stages once. A block's count is a quadratic in the row's tokens."""
+    """Counts one row through the stages once. Each count is a quadratic in the row's tokens."""
 
     def __init__(self, model: MultiExitModel) -> None:
         self.depths, self.chained, backbone = model.depths, model.heads.chained, model.backbone
         with evaluating(model), serving(model.device):
             batch = model.on_device(probe_inputs(model.kind)[:1])
             self.embedding, hidden = count(partial(backbone.embed, batch)), backbone.embed(batch)
-            blocks, heads = [], list[int]()
-            for index in range(backbone.n_blocks):
-                blocks.append([count(partial(backbone.block, index, part)) for part in samples(hidden)])
-                hidden = backbone.run(hidden, index, index + 1)
-                if index + 1 in self.depths:
-                    heads.append(count(partial(model.exit_logits, len(heads), hidden)))
-        self.blocks = torch.tensor(blocks, dtype=torch.float64).cumsum(0)  # [blocks, 3]
-        self.heads = torch.tensor(heads, dtype=torch.float64)
+            blocks, heads = [[0] * 3], list[list[int]]()
+            for depth in range(backbone.n_blocks + 1):
+                if depth:
+                    blocks.append(counts(partial(model.run, start=depth - 1, stop=depth), hidden))
+                    hidden, before = model.run(hidden, depth - 1, depth), hidden
+                if depth in self.depths:
+                    heads.append(counts(partial(model.exit_logits, len(heads)), hidden))
+            whole = (
+                counts(partial(backbone.block, depth - 1), before) if model.settings.keep_head else blocks[-1]
+            )
+        self.blocks = torch.tensor(blocks, dtype=torch.float64).cumsum(0)  # [1 + blocks, 3]
+        self.heads = torch.tensor(heads, dtype=torch.float64)  # [exits, 3]
+        self.unread = torch.tensor(whole, dtype=torch.float64) - torch.tensor(blocks[-1], dtype=torch.float64)
+        """What the plain model computes in its last block, and a kept head never reads."""
 
     def costs(self, lengths: Tensor) -> Costs:
         """For rows of these lengths, unpadded."""
         t = lengths.double()
         lagrange = torch.stack([(t - 2) * (t - 3) / 2, -(t - 1) * (t - 3), (t - 1) * (t - 2) / 2], dim=1)
-        cumulative = self.embedding + lagrange @ self.blocks.T  # [rows, blocks]
-        return exit_costs(self.depths, cumulative, self.heads, self.chained)
+        cumulative = self.embedding + lagrange @ self.blocks.T  # [rows, 1 + blocks]
+        by_length = bool((self.heads.diff() != 0).any())
+        heads = lagrange @ self.heads.T if by_length else self.heads[:, 0]
+        return exit_costs(self.depths, cumulative, heads, self.chained, lagrange @ self.unread)
 
 
-def exit_costs(depths: tuple[int, ...], blocks: Tensor, heads: Tensor, chained: bool) -> Costs:
-    """From the cumulative cost of the blocks [rows, blocks]. Chained heads run whether scheduled or not."""
-    backbone, full = blocks[:, [depth - 1 for depth in depths]], blocks[:, -1] + heads[-1]
+def exit_costs(
+    depths: tuple[int, ...], blocks: Tensor, heads: Tensor, chained: bool, unread: Tensor | float = 0.0
+) -> Costs:
+    """From the cumulative cost of the embeddings and blocks [rows, 1 + blocks], and that of each head.
+
+    `heads` is [exits] or [rows, exits]. Chained heads run whether scheduled or not.
+    """
+    backbone, full = blocks[:, list(depths)], blocks[:, -1] + heads[..., -1] + unread
     if chained:
-        backbone, heads = backbone + heads.cumsum(0), torch.zeros_like(heads)
-    return Costs(depths, blocks.shape[1], backbone, heads, full)
+        backbone, heads = backbone + heads.cumsum(-1), heads.new_zeros(len(depths))
+    if heads.ndim == 1:
+        return Costs(depths, blocks.shape[1] - 1, backbone, heads, full)
+    return Costs(depths, blocks.shape[1] - 1, backbone, heads.mean(0), full, row_heads=heads)
+
+
+def counts(function: Callable[[Hidden], object], hidden: Hidden) -> list[int]:
+    return [count(partial(function, part)) for part in samples(hidden)]
 
 
 def samples(hidden: Hidden) -> list[Hidden]:
@@ -86,7 +105,7 @@ def measure_latency(model: MultiExitModel, inputs: Sequence[Input]) -> Costs:
         rows = [inputs[row] for row in range(min(TIMED_ROWS, len(inputs)))]
         times = torch.stack([torch.stack([time_row(model, row) for row in rows]) for _ in range(REPEATS)])
     blocks, heads = times.median(0).values.mean(0).split([1 + model.backbone.n_blocks, len(model.depths)])
-    return exit_costs(model.depths, blocks.cumsum(0)[None, 1:], heads, model.heads.chained)
+    return exit_costs(model.depths, blocks.cumsum(0)[None], heads, model.heads.chained)
 
 
 def time_row(model: MultiExitModel, row: Input) -> Tensor:
@@ -95,10 +114,11 @@ def time_row(model: MultiExitModel, row: Input) -> Tensor:
     state, logits, clock = rule.start(Rows(torch.zeros(1, dtype=torch.int64))), None, Stopwatch(model.device)
     hidden = model.backbone.embed(model.on_device([row]))
     blocks, heads = [clock.lap()], list[float]()
-    for index in range(model.backbone.n_blocks):
-        hidden = model.backbone.run(hidden, index, index + 1)
-        blocks.append(clock.lap())
-        if index + 1 in model.depths:
+    for depth in range(model.backbone.n_blocks + 1):
+        if depth:
+            hidden = model.run(hidden, depth - 1, depth)
+            blocks.append(clock.lap())
+        if depth in model.depths:
             logits = model.exit_logits(len(heads), hidden, logits)
             state, _ = rule.step(state, len(heads), logits.cpu())
             heads.append(clock.lap())

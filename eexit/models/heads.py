@@ -10,6 +10,7 @@ from eexit.errors import EexitError
 from eexit.models.backbone import Backbone, HeadKind, Hidden
 
 MLP_WIDTH = 256
+TOKEN_WIDTH, TOKEN_QUERIES = 96, 4
 CASCADE_SHARE = 0.3
 """Of the previous exit's logits. It is fixed, since a learned share did worse on held-out rows."""
 
@@ -26,10 +27,11 @@ class Standardise(nn.Module):
         self.register_buffer("scale", torch.ones(width))
 
     def fit(self, features: Tensor) -> None:
+        """Fit as many of the leading features as are given."""
         variance, mean = torch.var_mean(features, dim=0, correction=0)
-        self.mean.copy_(mean)
+        self.mean[: len(mean)] = mean
         # The floor keeps a nearly constant feature from magnifying rounding error.
-        self.scale.copy_((variance + 0.01 * variance.mean() + 1e-8).rsqrt())
+        self.scale[: len(mean)] = (variance + 0.01 * variance.mean() + 1e-8).rsqrt()
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) * self.scale
@@ -62,6 +64,13 @@ def make_head(kind: HeadKind, width: int, n_labels: int, dropout: float, backbon
     return nn.Sequential(*layers, nn.Dropout(dropout), output)
 
 
+def kept_head(output: nn.Linear) -> nn.Sequential:
+    """A copy of the last layer of a checkpoint's own head."""
+    copy = nn.Linear(output.in_features, output.out_features)
+    copy.load_state_dict({"bias": torch.zeros(output.out_features)} | output.state_dict())
+    return nn.Sequential(copy)
+
+
 class Heads(nn.Module):
     """All heads together: every exit's features side by side -> logits [rows, exits, labels]."""
 
@@ -86,9 +95,12 @@ class Heads(nn.Module):
             logits.append(self.logits(exit_index, part, logits[-1] if logits else None))
         return torch.stack(logits, dim=1)
 
-    def standardise(self, features: Tensor) -> None:
-        """Fit the feature scaling of the heads that are still to be trained."""
-        for head, part in zip(self.heads, features.split(self.widths, dim=1), strict=True):
+    def standardise(self, features: Tensor, widths: list[int] | None = None) -> None:
+        """Fit the feature scaling of the heads that are still to be trained.
+
+        With `widths`, `features` holds only so many leading features of each head.
+        """
+        for head, part in zip(self.heads, features.split(widths or self.widths, dim=1), strict=True):
             first = next(head.children())
             if isinstance(first, Standardise) and any(p.requires_grad for p in head.parameters()):
                 first.fit(part)
@@ -104,21 +116,65 @@ class Heads(nn.Module):
                 bias.data.copy_(odds * (1 - CASCADE_SHARE if self.chained and exit_index else 1))
 
 
+def normalised(hidden: Hidden) -> Tensor:
+    """The tokens as a learned pool reads them, each with mean 0 and variance 1."""
+    return nn.functional.layer_norm(hidden.values.float(), hidden.values.shape[-1:])
+
+
 class AttentionPool(nn.Module):
     """One query over the normalised tokens. It starts at zero, which gives their mean."""
 
-    def __init__(self, example: Hidden) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        if example.values.ndim != 3:
-            raise EexitError("--model.pooling attention needs a backbone with tokens, such as BERT or ViT.")
-        self.query = nn.Parameter(torch.zeros(example.values.shape[-1]))
+        self.query = nn.Parameter(torch.zeros(width))
 
-    def forward(self, hidden: Hidden) -> Tensor:
-        tokens = nn.functional.layer_norm(hidden.values, self.query.shape)
+    def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         scores = (tokens * self.query).sum(-1)
-        if hidden.mask is not None:
-            scores = scores.masked_fill(~hidden.mask, -torch.inf)
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -torch.inf)
         return (scores.softmax(-1)[..., None] * tokens).sum(1)
+
+
+class TokenPool(nn.Module):
+    """A narrow layer on each normalised token, and the weighted means that a few queries take of it."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        narrow = min(TOKEN_WIDTH, max(TOKEN_QUERIES, width // 4))
+        self.layer = nn.Linear(width, narrow)
+        self.queries = nn.Linear(narrow, TOKEN_QUERIES, bias=False)
+
+    def forward(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
+        tokens = nn.functional.gelu(self.layer(tokens))
+        scores = self.queries(tokens).transpose(1, 2)  # [rows, queries, tokens]
+        if mask is not None:
+            scores = scores.masked_fill(~mask[:, None], -torch.inf)
+        return (scores.softmax(-1) @ tokens).flatten(1)
+
+
+POOLS: dict[str, type[AttentionPool | TokenPool]] = {"attention": AttentionPool, "tokens": TokenPool}
+
+
+def make_pool(kind: str, example: Hidden) -> nn.Module:
+    if example.values.ndim != 3:
+        raise EexitError(f"--model.pooling {kind} needs a backbone with tokens, such as BERT or ViT.")
+    return POOLS[kind](example.values.shape[-1])
+
+
+class TokenHeads(nn.Module):
+    """Heads with their learned pools, on a batch from the token cache -> logits [rows, exits, labels]."""
+
+    def __init__(self, pools: nn.ModuleList, heads: Heads, fixed_widths: list[int]) -> None:
+        super().__init__()
+        self.pools = pools
+        self.heads = heads
+        self.fixed_widths = fixed_widths
+
+    def forward(self, batch: dict[str, Tensor]) -> Tensor:
+        parts = list(batch["features"].split(self.fixed_widths, dim=1))
+        for index, (pool, tokens) in enumerate(zip(self.pools, batch["tokens"], strict=True)):
+            parts[index] = torch.cat([parts[index], pool(tokens.float(), batch["mask"])], dim=1)
+        return self.heads(torch.cat(parts, dim=1))
 
 
 class FixedLength(nn.Linear):

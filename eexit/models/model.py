@@ -13,7 +13,7 @@ from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, InputKind, open_image, probe_inputs
 from eexit.models.backbone import Backbone, Batch, Hidden, ModelSettings
-from eexit.models.heads import AttentionPool, Heads, make_head
+from eexit.models.heads import POOLS, Heads, kept_head, make_head, make_pool, normalised
 
 
 def check_batch_size(batch_size: int) -> None:
@@ -39,27 +39,45 @@ class MultiExitModel(nn.Module):
                 f"--model.backbone reads {backbone.modality}s, and the data holds {kind.replace('_', ' ')}s."
             )
         self.backbone, self.settings, self.kind = backbone.float().cpu(), settings, kind
-        self.depths, self.n_labels = exit_depths(backbone, settings.exits), n_labels
+        self.depths, self.n_labels = exit_depths(backbone, settings), n_labels
+        output = backbone.output_layer() if settings.keep_head else None
+        if settings.keep_head and output is None:
+            raise EexitError("--model.keep_head needs a trained classifier from transformers or timm.")
+        if settings.pooling == "auto":
+            raise EexitError("--model.pooling auto is for --agreement. Choose fixed, attention or tokens.")
+        n_new = len(self.depths) - settings.keep_head
         with evaluating(backbone), serving(torch.device("cpu")):
             self.check_stages()
             probe = self.prepare(probe_inputs(kind))
-            attended = self.at_exits(probe) if settings.pooling == "attention" else ()
-            self.attention = nn.ModuleList(map(AttentionPool, attended))
-            widths = [part.shape[1] for part in self.pooled(probe)]
-        heads = [make_head(settings.head, width, n_labels, settings.dropout, backbone) for width in widths]
-        self.heads = Heads(heads, widths, chained=settings.head == "cascade")
+            reached = list(self.at_exits(probe))
+            attended = reached[:n_new] if settings.pooling in POOLS else ()
+            self.attention = nn.ModuleList(make_pool(settings.pooling, hidden) for hidden in attended)
+            states = list(enumerate(reached))
+            features = [self.pool(*state) for state in states]
+            self.fixed_widths = [self.fixed_pool(*state).shape[1] for state in states]
+            if output is not None:
+                self.check_kept_head(probe, output(features[-1]))
+        widths = [part.shape[1] for part in features]
+        heads = [
+            make_head(settings.head, width, n_labels, settings.dropout, backbone) for width in widths[:n_new]
+        ]
+        heads += [] if output is None else [kept_head(output)]
+        self.heads = Heads(heads, widths, chained=settings.head == "cascade" and output is None)
 
     @property
     def device(self) -> torch.device:
         return next(self.heads.parameters()).device
 
     def prepare(self, inputs: Sequence[Input]) -> Batch:
-        return self.backbone.prepare(
-            [
-                open_image(value) if isinstance(value, EncodedImage | Image.Image) else value
-                for value in inputs
-            ]
-        )
+        return self.backbone.prepare(opened(inputs))
+
+    def reference(self, inputs: Sequence[Input]) -> Tensor:
+        """[rows, labels] on the CPU: the logits of the kept classifier, as its own library runs it."""
+        with evaluating(self.backbone), serving(self.device):
+            batch = self.backbone.library_batch(opened(inputs))
+            return self.backbone.classify(
+                {name: value.to(self.device) for name, value in batch.items()}
+            ).cpu()
 
     def on_device(self, inputs: Sequence[Input]) -> Batch:
         device = self.device
@@ -90,14 +108,26 @@ class MultiExitModel(nn.Module):
     def at_exits(self, batch: Batch) -> Iterator[Hidden]:
         hidden = self.backbone.embed(batch)
         for start, depth in zip((0, *self.depths), self.depths, strict=False):
-            hidden = self.backbone.run(hidden, start, depth)
+            hidden = self.run(hidden, start, depth)
             yield hidden
 
+    def run(self, hidden: Hidden, start: int, stop: int) -> Hidden:
+        """Blocks `start` to `stop`. Before a kept head, the last block computes only what that head reads."""
+        if self.settings.keep_head and start < stop == self.depths[-1]:
+            return self.backbone.last_block(self.backbone.run(hidden, start, stop - 1))
+        return self.backbone.run(hidden, start, stop)
+
+    def fixed_pool(self, exit_index: int, hidden: Hidden) -> Tensor:
+        """The part of an exit's features that no training changes while the backbone is frozen."""
+        if self.settings.keep_head and exit_index == len(self.depths) - 1:
+            return self.backbone.head_features(hidden)
+        return self.backbone.pool(self.depths[exit_index] - 1, hidden)
+
     def pool(self, exit_index: int, hidden: Hidden) -> Tensor:
-        features = self.backbone.pool(self.depths[exit_index] - 1, hidden)
-        return (
-            torch.cat([features, self.attention[exit_index](hidden)], dim=1) if self.attention else features
-        )
+        features = self.fixed_pool(exit_index, hidden)
+        if exit_index >= len(self.attention):
+            return features
+        return torch.cat([features, self.attention[exit_index](normalised(hidden), hidden.mask)], dim=1)
 
     def pooled(self, batch: Batch) -> list[Tensor]:
         return [self.pool(exit_index, hidden) for exit_index, hidden in enumerate(self.at_exits(batch))]
@@ -120,7 +150,7 @@ class MultiExitModel(nn.Module):
         """
         depth = self.depths[start] if start >= 0 else 0
         for exit_index in range(start + 1 if self.heads.chained else stop, stop + 1):
-            hidden, depth = self.backbone.run(hidden, depth, self.depths[exit_index]), self.depths[exit_index]
+            hidden, depth = self.run(hidden, depth, self.depths[exit_index]), self.depths[exit_index]
             logits = self.exit_logits(exit_index, hidden, logits)
         assert logits is not None
         return hidden, logits
@@ -144,6 +174,15 @@ class MultiExitModel(nn.Module):
         if embedded.lengths is not None and embedded.lengths.tolist() != self.lengths(inputs).tolist():
             raise EexitError("The backbone's `lengths` must give the lengths that `embed` puts in `Hidden`.")
 
+    def check_kept_head(self, probe: Batch, found: Tensor) -> None:
+        """Refuse a last exit whose logits are not those of the library's own classifier."""
+        if not agree(found, self.backbone.classify(probe)):
+            raise EexitError("eexit cannot reproduce the logits of this checkpoint's own classifier.")
+
+
+def opened(inputs: Sequence[Input]) -> list[Any]:
+    return [open_image(value) if isinstance(value, EncodedImage | Image.Image) else value for value in inputs]
+
 
 def batch_key(batch: Batch) -> int:
     digest = hashlib.blake2b(digest_size=8)
@@ -158,11 +197,14 @@ def chunks(inputs: Sequence[Input]) -> Iterator[list[Input]]:
     return iter(lambda: list(islice(rows, TOKENISED_AT_ONCE)), [])
 
 
-def exit_depths(backbone: Backbone, exits: list[int] | None) -> tuple[int, ...]:
-    exits = backbone.default_exits() if exits is None else exits
-    if not exits or not all(1 <= depth <= backbone.n_blocks for depth in exits):
-        raise EexitError(f"--model.exits must list blocks from 1 to {backbone.n_blocks}; got {exits}.")
-    return tuple(sorted(set(exits)))
+def exit_depths(backbone: Backbone, settings: ModelSettings) -> tuple[int, ...]:
+    exits = backbone.default_exits() if settings.exits is None else settings.exits
+    first, last = int(backbone.output_layer() is None), backbone.n_blocks
+    if not exits or not all(first <= depth <= last for depth in exits):
+        raise EexitError(f"--model.exits must list blocks from {first} to {last}; got {exits}.")
+    if settings.keep_head and set(exits) == {last}:
+        raise EexitError(f"--model.exits needs a block before {last}, where the checkpoint's own head is.")
+    return tuple(sorted({*exits, last} if settings.keep_head else set(exits)))
 
 
 def agree(found: Tensor, expected: Tensor) -> bool:

@@ -111,6 +111,8 @@ def exit_outputs(
         Rows(rows.keys, rows.groups),
         costs,
         marks=rows.marks,
+        truths=rows.truths,
+        own_last_exit=model.settings.keep_head,
     )
 
 

@@ -29,6 +29,7 @@ def describe(model: MultiExitModel) -> dict[str, Any]:
         "exits": list(model.depths),
         "head": model.settings.head,
         "pooling": model.settings.pooling,
+        **({"keep_head": True} if model.settings.keep_head else {}),
         "fixed_length": has_fixed_length(model.heads),
         "n_labels": model.n_labels,
         "probe_logits": probe_logits(model).tolist(),
@@ -80,8 +81,12 @@ def restore(
         )
     else:
         load_state(backbone, own)
+    kept = description.get("keep_head", False)
     settings = ModelSettings(
-        exits=exits, head=description["head"], pooling=description.get("pooling", "fixed")
+        exits=exits,
+        head="linear" if kept and description["head"] == "cascade" else description["head"],
+        pooling=description.get("pooling", "fixed"),
+        keep_head=kept and exits == description["exits"],
     )
     model = MultiExitModel(backbone, settings, description["n_labels"], description["kind"])
     if description.get("fixed_length"):

@@ -263,6 +263,8 @@ class PosteriorEvidence(Evidence):
 
 def new_heads(old: MultiExitModel, dropout: float, roles: Roles, seed: int) -> MultiExitModel:
     """The run's heads and their feature scaling have seen every train row, so only their shape is kept."""
+    if old.settings.keep_head:
+        raise EexitError("The bound is for heads that eexit trains, and this run keeps its checkpoint's own.")
     if old.attention:
         logger.info("The new heads use fixed pooling, since the bound works on cached features.")
     torch.manual_seed(seed)

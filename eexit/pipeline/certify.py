@@ -35,7 +35,7 @@ from eexit.run.folder import Command, EngineRule, Run, open_run
 from eexit.run.logits import Source, read_outputs, read_scope, screen
 from eexit.run.writing import Assessment, check_out, finish, new_run, stored_rule, write_origin, write_rows
 from eexit.tasks import EXAMPLES, EngineOutputs, Evidence, Request, task_of
-from eexit.tasks.scope import scope_of_logits
+from eexit.tasks.scope import for_promise, scope_of_logits
 
 logger = logging.getLogger("eexit")
 
@@ -75,6 +75,8 @@ def assess(
         bounds=tuple(bounds),
     )
     metrics = evidence.measure(rule, claim, settings.delta)
+    if evidence.time_rule:
+        metrics["milliseconds"] = evidence.time_rule(rule)
     if engines:
         metrics["engines"] = {each.claim.key: each.metrics for each in engines}
     rules = {each.claim.key: each.rule for each in engines}
@@ -224,6 +226,7 @@ def logits_evidence(source: Source, settings: MethodSettings, repeats: str) -> E
     if scope is None or repeats not in ("unknown", scope.repeats):
         dealt = {role: rows.main for role, rows in outputs.items()}
         outputs, scope = scope_of_logits(dealt, repeats, settings.tolerance, scope or scope_beside(source))
+    outputs, scope = for_promise(outputs, scope, settings, "the last exit of these logits")
     precision = str(next(outputs["calibration"].logits.split(1)).dtype).removeprefix("torch.")
     arithmetic = Arithmetic(engine="external", precision=precision)
     return Evidence(outputs=outputs, label_names=label_names, arithmetic=arithmetic, scope=scope)

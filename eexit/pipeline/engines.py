@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
+from eexit.conformal.outputs import ExitOutputs
 from eexit.data.repeats import FITTED, marks_for_leaks, one_of_each
+from eexit.data.rows import LabelledRows
 from eexit.data.settings import Data, DataSettings, as_data
 from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
@@ -46,7 +48,8 @@ from eexit.serving.engines.onnx.writing import CHECKED_ROWS, add_rule, check_exp
 from eexit.serving.predictor import Predictor
 from eexit.tasks import EngineOutputs, Evidence
 from eexit.tasks.classification.engines import EnginePlan, engine_outputs, plan_engine
-from eexit.tasks.classification.exported import scheduled_only, staged_logits, write_reference
+from eexit.tasks.classification.exported import path_costs, scheduled_only, staged_logits, write_reference
+from eexit.tasks.classification.reference import milliseconds
 from eexit.tasks.classification.rows import StoredRoles
 from eexit.tasks.scope import main_rows, population_of
 
@@ -188,7 +191,8 @@ def export(
     Args:
         run: A finished classification run whose data can still be read.
         out: A new or empty folder.
-        int8: Compute the blocks' linear layers in int8.
+        int8: Compute the blocks' linear layers in int8. A run of `speedup` then gets a last step in float32,
+            for the rows on which int8 is unsure.
         data: Where the run's data is now, if it has moved.
         batch_size: Rows in one forward pass.
     """
@@ -214,7 +218,11 @@ def export(
 def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) -> None:
     run, schedule = same.run, same.method.schedule
     logger.info("Writing %d stages.", len(schedule))
-    manifest = write_stages(folder, same.model, schedule, int8)
+    twice = int8 and run.rule.follows_model
+    manifest = write_stages(folder, same.model, schedule, int8, fallback=twice)
+    if twice:
+        add_float32_step(folder, manifest, same, batch_size)
+        schedule = same.method.schedule
     outputs = staged_outputs(OnnxEngine(folder, manifest, torch.get_num_threads()), same, int8, batch_size)
     calibrated, calibration = same.calibrate(outputs), outputs.outputs["calibration"]
     manifest |= add_rule(
@@ -225,6 +233,7 @@ def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) 
         "threshold": calibrated.claim.threshold,
         "columns": asdict(run.columns),
         "probe_logits": outputs.probe_logits,
+        "settings": asdict(run.settings),
         "run": run.certificate.fingerprints["certificate"],
     }
     write_text(folder / MANIFEST, to_json(described | manifest))
@@ -234,19 +243,37 @@ def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) 
     copy_files(run, folder, [ROWS])
     certificate = Certificate(**dict(calibrated.claim), **dict(same.scope), kind="export")
     write_sealed(folder, certificate.model_dump(), sorted(file.name for file in folder.iterdir()))
-    write_text(folder / METRICS, to_json(scheduled_only(calibrated.metrics, schedule)))
+    metrics = scheduled_only(calibrated.metrics, schedule)
+    if run.rule.follows_model and (inputs := same.evidence.test_inputs):
+        predictor = ExportedPredictor(folder, torch.get_num_threads())
+        metrics["milliseconds"] = milliseconds(same.model, lambda row: predictor([row]), inputs)
+    write_text(folder / METRICS, to_json(metrics))
     options = {"run": str(run.folder.resolve()), "data": asdict(same.own.settings)}
     write_text(folder / ORIGIN, to_json(Origin(command="export", options=options)))
 
 
+def add_float32_step(folder: Path, manifest: dict[str, Any], same: Recalibrator, batch_size: int) -> None:
+    """Give the method a gate after int8's last exit. It is fitted on the design rows, if they can be read."""
+    method: Any = same.method
+    design = None
+    if "design" in same.own.roles.rows:
+        rows = replace(same.own.fitted("design"), labels=same.stored["design"].labels)
+        engine = OnnxEngine(folder, manifest | {"stages": manifest["stages"][:-1]}, torch.get_num_threads())
+        design = staged_role(engine, same, rows, "design", batch_size)
+    same.method = method.with_float32_after(design)
+
+
+def staged_role(
+    engine: OnnxEngine, same: Recalibrator, rows: LabelledRows, role: str, batch_size: int
+) -> ExitOutputs:
+    schedule, n_exits = same.method.schedule, len(same.model.depths)
+    logits = partial(staged_logits, engine, schedule, max(n_exits, schedule[-1] + 1), batch_size=batch_size)
+    outputs = exit_outputs(same.model, rows, role, batch_size, engine=logits)
+    return replace(outputs, costs=path_costs(outputs.costs, schedule))
+
+
 def staged_outputs(engine: OnnxEngine, same: Recalibrator, int8: bool, batch_size: int) -> EngineOutputs:
-    logits = partial(
-        staged_logits, engine, same.method.schedule, len(same.model.depths), batch_size=batch_size
-    )
-    outputs = {
-        role: exit_outputs(same.model, rows, role, batch_size, engine=logits)
-        for role, rows in same.rows.items()
-    }
+    outputs = {role: staged_role(engine, same, rows, role, batch_size) for role, rows in same.rows.items()}
     name, precision = ("onnx-int8", "int8") if int8 else ("onnx", "float32")
     arithmetic = Arithmetic(engine=name, precision=precision, rounding=ROUNDING[precision])
     return EngineOutputs(arithmetic, outputs, engine.logits(probe_inputs(engine.kind), 1).tolist())

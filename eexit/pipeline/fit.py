@@ -1,18 +1,19 @@
 """The whole job: data, roles, training, design, calibration, certificate, test."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from eexit.config import refuse_unknown, with_options
+from eexit.data.frames import as_frame, is_frame
 from eexit.data.settings import Data, DataSettings, as_data
 from eexit.errors import EexitError
 from eexit.files import plain
 from eexit.generation.settings import GenerationSettings
-from eexit.methods.settings import MethodSettings, as_method
+from eexit.methods.settings import PROMISES, MethodSettings, as_method
 from eexit.models.adapters.loaded import checkpoint_of
 from eexit.models.backbone import Backbone, ModelSettings
 from eexit.pipeline.certify import assess, write_run
@@ -106,6 +107,37 @@ def fit(
     if trainers.is_main:
         publish(trainers.loggers, run)
     return run
+
+
+SPEEDUP_TRAINER = {"max_epochs": 5}
+DEFAULT_AGREEMENT = 0.99
+
+
+def speedup(
+    out: str | os.PathLike[str],
+    data: Any,
+    model: Any,
+    *,
+    trainer: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Run:
+    """Add exits to a trained classifier, and certify that they give its labels. The rows need no labels.
+
+    Args:
+        out: The run folder.
+        data: Inputs like those that will be served: a list of texts, pairs or images, or what `fit` takes.
+        model: A trained classifier: a hub name, a folder, or a loaded transformers or timm model.
+        trainer: Arguments for Lightning's Trainer.
+        options: The promise, `agreement=0.99` by default or `max_accuracy_loss`, and any option of `fit`.
+    """
+    if isinstance(data, Iterable) and not (isinstance(data, str | Mapping) or is_frame(data)):
+        data = as_frame(data)
+    defaults: dict[str, Any] = {} if isinstance(model, ModelSettings | Mapping) else {"pooling": "auto"}
+    if all(options.get(name) is None for name in PROMISES):
+        options["agreement"] = DEFAULT_AGREEMENT
+    if options.get("max_error") is not None:
+        raise EexitError("max_error needs labels. Use `fit`, with keep_head=True.")
+    return fit(out, data, model, trainer=SPEEDUP_TRAINER | dict(trainer or {}), **defaults | options)
 
 
 def fit_language_model(

@@ -228,7 +228,9 @@ def open_export(folder: Path, certificate: Certificate) -> Run:
     check_export(folder, certificate.fingerprints)
     manifest = read_json(folder / MANIFEST)
     rule = method_type(certificate.method).rule_type.model_validate(manifest["rule"])
-    settings = MethodSettings(alpha=certificate.alpha, method=certificate.method)
+    settings = MethodSettings.of(
+        manifest.get("settings") or {"alpha": certificate.alpha, "method": certificate.method}
+    )
     return Run(folder, certificate, rule, tuple(manifest["labels"]), settings)
 
 

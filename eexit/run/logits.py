@@ -23,8 +23,19 @@ from eexit.run.certificate import Scope
 logger = logging.getLogger("eexit")
 
 FILE_ROLES = ("train", "design", "calibration", "test")
-ROLE_ARRAYS = ("logits", "labels", "groups", "keys", "unseen", "costs", "full_costs", "marks")
-SHARED_ARRAYS = ("costs", "head_costs", "depths", "n_blocks", "label_names", "scope")
+ROLE_ARRAYS = (
+    "logits",
+    "labels",
+    "groups",
+    "keys",
+    "unseen",
+    "costs",
+    "full_costs",
+    "head_costs",
+    "marks",
+    "truths",
+)
+SHARED_ARRAYS = ("costs", "head_costs", "depths", "n_blocks", "label_names", "scope", "own_last_exit")
 KNOWN = (*SHARED_ARRAYS, *(f"{role}_{part}" for role in FILE_ROLES for part in ROLE_ARRAYS))
 KINDS = {"iu": "integers", "iuf": "numbers", "f": "floats", "b": "booleans", "Uiub": "strings or integers"}
 
@@ -119,10 +130,28 @@ class LogitsReader:
             groups = self.by_row(role, "groups", "Uiub").astype(str).tolist()
         return Rows(keys, groups)
 
+    def truths(self, role: str, n_labels: int) -> Tensor | None:
+        if f"{role}_truths" not in self.arrays:
+            return None
+        truths = self.by_row(role, "truths", "iu")
+        wanted = f"it must be from 0 to {n_labels - 1}, or {UNSEEN} for a row without a label"
+        self.refuse(f"{role}_truths", truths, (truths < UNSEEN) | (truths >= n_labels), wanted, "row")
+        return torch.from_numpy(truths.astype(np.int64))
+
+    @property
+    def own_last_exit(self) -> bool:
+        return "own_last_exit" in self.arrays and bool(self.read("own_last_exit", "b", (), "one flag"))
+
+    def head_costs(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        heads = self.read(name, "iuf", shape, "one for each exit").astype(np.float64)
+        self.refuse(name, heads, ~(np.isfinite(heads) & (heads >= 0)), "it must be 0 or more")
+        return torch.from_numpy(heads)
+
     def rising(self, name: str, kinds: str, shape: tuple[int, ...]) -> Tensor:
         values = self.read(name, kinds, shape, "one for each exit").astype(np.float64)
-        self.refuse(name, values, ~(np.isfinite(values) & (values > 0)), "it must be finite and above 0")
-        steps = np.diff(values, prepend=0)
+        least = values >= 0 if self.own_last_exit else values > 0  # Such a model may exit at its embeddings.
+        self.refuse(name, values, ~(np.isfinite(values) & least), "it must be finite and above 0")
+        steps = np.diff(values, prepend=-1)
         falls = steps <= 0 if name == "depths" else steps < 0
         self.refuse(name, values, falls, "it is cumulative, so it must rise from exit to exit")
         return torch.from_numpy(values)
@@ -142,14 +171,15 @@ class LogitsReader:
             scale = 1 if "costs" in self.arrays else int(n_blocks) / depths[-1]
             costs = replace(costs, n_blocks=int(n_blocks), full=costs.full * scale)
         if "head_costs" in self.arrays:
-            heads = self.read("head_costs", "iuf", (n_exits,), "one for each exit").astype(np.float64)
-            self.refuse("head_costs", heads, ~(np.isfinite(heads) & (heads >= 0)), "it must be 0 or more")
-            costs = replace(costs, heads=torch.from_numpy(heads), full=costs.full + heads[-1])
+            heads = self.head_costs("head_costs", (n_exits,))
+            costs = replace(costs, heads=heads, full=costs.full + heads[-1])
         if f"{role}_costs" in self.arrays or f"{role}_full_costs" in self.arrays:
             full = self.by_row(role, "full_costs", "iuf").astype(np.float64)
             self.refuse(f"{role}_full_costs", full, ~(np.isfinite(full) & (full > 0)), "it must be above 0")
             backbone = self.rising(f"{role}_costs", "iuf", (n, n_exits))
             costs = replace(costs, backbone=backbone, full=torch.from_numpy(full))
+            if f"{role}_head_costs" in self.arrays:
+                costs = replace(costs, row_heads=self.head_costs(f"{role}_head_costs", (n, n_exits)))
         return costs
 
     def marks(self, role: str) -> Tensor | None:
@@ -204,7 +234,17 @@ def read_outputs(source: Source) -> tuple[dict[str, ExitOutputs], tuple[str, ...
         if any(f"{role}_{part}" in reader.arrays for part in ROLE_ARRAYS):
             logits, labels = reader.logits(role), reader.labels(role, n_labels)
             rows, costs = reader.rows(role, len(labels)), reader.costs(role, len(labels), n_exits)
-            outputs[role] = ExitOutputs(logits.name, logits, labels, rows, costs, names, reader.marks(role))
+            outputs[role] = ExitOutputs(
+                logits.name,
+                logits,
+                labels,
+                rows,
+                costs,
+                names,
+                reader.marks(role),
+                truths=reader.truths(role, n_labels),
+                own_last_exit=reader.own_last_exit,
+            )
     return outputs, names
 
 
@@ -212,12 +252,18 @@ def small_arrays(outputs: Mapping[str, ExitOutputs], label_names: Sequence[str])
     costs = outputs["calibration"].costs
     yield from {"label_names": list(label_names), "depths": costs.depths, "n_blocks": costs.n_blocks}.items()
     yield "head_costs", costs.heads
+    if outputs["calibration"].own_last_exit:
+        yield "own_last_exit", True
     for role, rows in outputs.items():
         yield f"{role}_labels", rows.labels
         yield f"{role}_unseen", rows.labels == UNSEEN
         yield f"{role}_keys", rows.rows.keys
         yield f"{role}_costs", rows.costs.backbone.expand(len(rows), -1)
         yield f"{role}_full_costs", rows.costs.full.expand(len(rows))
+        if rows.costs.row_heads is not None:
+            yield f"{role}_head_costs", rows.costs.row_heads.expand(len(rows), -1)
+        if rows.truths is not None:
+            yield f"{role}_truths", rows.truths
         if rows.marks is not None:
             yield f"{role}_marks", rows.marks
         if rows.rows.groups is not None:

@@ -159,6 +159,7 @@ def costs_at(costs: Costs, exits: list[int]) -> Costs:
         depths=tuple(costs.depths[index] for index in exits),
         backbone=costs.backbone[:, exits],
         heads=costs.heads[exits],
+        row_heads=None if costs.row_heads is None else costs.row_heads[:, exits],
         latency=costs.latency and costs_at(costs.latency, exits),
     )
 

@@ -104,6 +104,10 @@ class Evidence:
     save_model: Callable[[Path], None] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """What the task adds to the record of the run's options."""
+    choices: Mapping[str, Any] = field(default_factory=dict)
+    """What the task chose on the design role, to be recorded with the method's own choices."""
+    time_rule: Callable[[Rule], dict[str, float]] | None = None
+    """Measures the milliseconds of a row under a rule, and in the reference model."""
 
     @property
     def hashes(self) -> RowHashes:
@@ -113,7 +117,10 @@ class Evidence:
     def design(self, settings: MethodSettings) -> Method:
         """Make the method's choices on the design role. Of the calibration role, it reads only the size."""
         calibration = self.outputs["calibration"].main
-        method = design_method(settings, self.outputs.get("design"), calibration.n_exits, len(calibration))
+        design = self.outputs.get("design")
+        design = None if design is None else replace(design, label_names=self.label_names)
+        method = design_method(settings, design, calibration.n_exits, len(calibration))
+        method = replace(method, search=method.search | dict(self.choices))
         method = method.scaled(self.outputs.get("design")) if self.scales_heads else method
         return method.with_roles(self.outputs.get("train"), self.outputs.get("design"))
 
@@ -123,6 +130,8 @@ class Evidence:
 
     def bounds(self, rule: Rule, method: Method, delta: float) -> tuple[list[Bound], dict[str, Any]]:
         """The bounds on the rule's error, and the contents of published.json."""
+        if rule.follows_model:
+            return [], {}
         routable = {
             role: rows
             for role, rows in self.outputs.items()
@@ -138,7 +147,8 @@ class Evidence:
     def measure(self, rule: Rule, claim: Claim, delta: float) -> Metrics:
         if "test" not in self.outputs:
             return Metrics(n_test=0)
-        return measure_and_check(rule, claim, self.reference(), self.outputs["test"])
+        test = replace(self.outputs["test"], label_names=self.label_names)
+        return measure_and_check(rule, claim, self.reference(), test)
 
     def diagnose(self, rule: Rule, claim: Claim, method: Method, delta: float) -> Diagnostics:
         held_out = {role: rows.main for role, rows in self.outputs.items() if role != "train"}

@@ -10,6 +10,7 @@ from torch import Tensor
 from eexit import distributed
 from eexit.conformal.outputs import LEAKED, MAIN, SECOND, ExitOutputs
 from eexit.conformal.ranks import rows_needed
+from eexit.conformal.scores import UNSEEN
 from eexit.data import repeats
 from eexit.data.near_copies import near_copy_warning
 from eexit.data.repeats import FEW_LEAKS, FITTED, HELD_OUT, SAY_WHICH, Reserve, count_overlap, seen_in
@@ -19,6 +20,8 @@ from eexit.data.settings import DataSettings
 from eexit.data.tables import fold
 from eexit.errors import EexitError
 from eexit.inputs import Input
+from eexit.methods.agreement import against_last_exit
+from eexit.methods.settings import MethodSettings
 from eexit.models import MultiExitModel
 from eexit.run.certificate import SAME_SOURCE, Scope
 from eexit.run.folder import Run
@@ -71,9 +74,9 @@ def say(notices: Sequence[str], warnings: Sequence[str] = ()) -> None:
             logger.warning("%s", text)
 
 
-def trained_on_these_labels(model: MultiExitModel, label_names: Sequence[str]) -> list[str]:
+def trained_on_these_labels(model: MultiExitModel, label_names: Sequence[str], labelled: bool) -> list[str]:
     """A sharper warning for a checkpoint whose own head has the labels of this data."""
-    if {fold(name) for name in model.backbone.trained_labels} != set(map(fold, label_names)):
+    if not labelled or {fold(name) for name in model.backbone.trained_labels} != set(map(fold, label_names)):
         return []
     return [
         "The checkpoint's own labels are those of this data, so it may well have been trained on these rows."
@@ -98,7 +101,8 @@ def keep_apart(roles: Roles, model: MultiExitModel, data: DataSettings, alpha: f
         check_enough(int((calibration.marks & SECOND).count_nonzero()), alpha, calibration.origin)
     rows["test"] = repeats.with_all_rows(rows["test"], roles.test_by_row)
     kept = with_labels_of(replace(roles, rows=rows, test_by_row=None), *(rows[role] for role in FITTED))
-    of_model = [*model.backbone.warnings, *trained_on_these_labels(model, roles.label_names)]
+    labelled = bool((rows["train"].labels != UNSEEN).any())
+    of_model = [*model.backbone.warnings, *trained_on_these_labels(model, roles.label_names, labelled)]
     warnings = near_copies(calibration, rows["train"].inputs, seen_in(rows["train"]))
     say(notices, [*of_model, *warnings])
     return kept, Scope(
@@ -200,6 +204,7 @@ def fresh_scope(
         reserved=run.certificate.reserved,
         cluster_column=column,
         fitted_cluster_column=run.certificate.fitted_cluster_column if len(run.hashes.clusters) else None,
+        reference=run.certificate.reference,
     )
     return rows, scope, seen
 
@@ -236,6 +241,24 @@ def with_fresh_marks(
             f"design or other rows.{second}"
         )
     return replace(rows, marks=marks).select(marks > 0)
+
+
+def for_promise(
+    outputs: Mapping[str, ExitOutputs], scope: Scope, settings: MethodSettings, reference: str
+) -> tuple[dict[str, ExitOutputs], Scope]:
+    """Stored outputs with the labels that the promise is about.
+
+    If it follows a model and they have true labels, their last exit becomes the model, named `reference`.
+    """
+    if scope.reference and not settings.follows_model:
+        raise EexitError(
+            f"These exits were trained on the answers of {scope.reference}, so they take --agreement or "
+            "--max_accuracy_loss. For another promise, use `eexit fit --model.keep_head true`."
+        )
+    if scope.reference or not settings.follows_model:
+        return dict(outputs), scope
+    answered = {role: against_last_exit(rows) for role, rows in outputs.items()}
+    return answered, scope.model_copy(update={"reference": reference})
 
 
 def scope_of_logits(

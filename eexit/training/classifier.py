@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from eexit.models.heads import Heads
+from eexit.models.heads import Heads, TokenHeads
 from eexit.training.settings import TrainingSettings
 
 TEMPERATURE = 3.0
@@ -61,8 +61,11 @@ class ExitClassifier(LightningModule):
         return self.network(inputs)
 
     def on_train_epoch_start(self) -> None:
-        """Seed dropout by epoch, so that a resumed run draws what an unbroken one would."""
-        rank = 0 if isinstance(self.network, Heads) else self.global_rank  # On features, all take one batch.
+        """Seed dropout by epoch, so that a resumed run draws what an unbroken one would.
+
+        On cached rows, all processes take one batch, and so draw alike.
+        """
+        rank = 0 if isinstance(self.network, Heads | TokenHeads) else self.global_rank
         entropy = np.random.SeedSequence([self.seed, self.current_epoch, rank])
         torch.manual_seed(int(entropy.generate_state(1)[0]))
 

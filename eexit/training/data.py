@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -23,7 +22,7 @@ from eexit.models import MultiExitModel
 from eexit.models.backbone import Backbone, Batch, as_batch
 from eexit.models.model import length_batches
 from eexit.preprocessing import Arrays
-from eexit.training.features import FeatureCache
+from eexit.training.features import FeatureCache, TokenCache
 from eexit.training.settings import Augmentation, TrainingSettings
 
 
@@ -240,33 +239,38 @@ class FeatureData(RawData):
     Such a step is too small to gain from sharing. Every process takes all of it, with the same dropout.
     """
 
-    cache: FeatureCache
-
-    def __init__(self, cache_root: Path, *args: Any) -> None:
+    def __init__(self, cache: FeatureCache, *args: Any) -> None:
         super().__init__(*args)
-        self.cache_root = cache_root
+        self.cache = cache
         self.dealing = "whole"
         self.workers = 0
 
-    def setup(self, stage: str) -> None:
-        """Runs once the processes have joined, and before Lightning restores a checkpoint."""
-        assert self.trainer is not None
-        device = self.trainer.strategy.root_device
-        self.cache = FeatureCache(self.cache_root, self.model, device, self.settings.workers)
-        self.model.to(device)
-        self.cache.fill(self.model, self.train, "train", self.settings.eval_batch_size)
-        self.cache.fill(self.model, self.design, "design", self.settings.eval_batch_size)
-        self.model.cpu().heads.standardise(self.cache(self.train.keys[:STANDARDISING_ROWS]))
+    def standardise(self) -> None:
+        self.model.heads.standardise(
+            self.cache(self.train.keys[:STANDARDISING_ROWS]), self.model.fixed_widths
+        )
 
-    def inputs(self, rows: LabelledRows, batch: list[int]) -> Tensor:
+    def inputs(self, rows: LabelledRows, batch: list[int]) -> Any:
         return self.cache(rows.keys[batch])
 
     def train_batches(self) -> Callable[[Share], tuple[Any, Tensor, float]]:
         return self.train_batch
 
-    def train_batch(self, share: Share) -> tuple[Tensor, Tensor, float]:
+    def train_batch(self, share: Share) -> tuple[Any, Tensor, float]:
         share = at_least_two(share)
         return *self.plain_train_batch(share.rows), share.weight
 
     def train_lengths(self) -> Tensor:
         return torch.ones(len(self.train))
+
+
+class TokenData(FeatureData):
+    """Cached features and tokens, for training heads that attend over the tokens."""
+
+    cache: TokenCache
+
+    def inputs(self, rows: LabelledRows, batch: list[int]) -> Any:
+        return self.cache.batch(rows.keys[batch])
+
+    def train_lengths(self) -> Tensor:
+        return self.model.lengths(self.train.inputs)

@@ -38,6 +38,8 @@ class TrainingSettings(Settings):
         compile: Compile each block of a backbone that trains. It needs a C++ compiler, or Triton on a GPU.
         workers: How many workers decode images for each device: processes for training batches, and threads
             for features, calibration and test. Texts are tokenised on all cores whatever it is.
+        token_cache_gib: The most disk space for the tokens that heads with --model.pooling tokens train on.
+            With more tokens than that, a frozen backbone runs in every epoch.
     """
 
     prefix = "--training."
@@ -58,6 +60,7 @@ class TrainingSettings(Settings):
     freeze_batch_norm: bool = False
     compile: bool = False
     workers: int = 0
+    token_cache_gib: float = 8.0
 
     def check(self) -> None:
         for name in ("batch_size", "eval_batch_size", "head_lr", "backbone_lr", "patience", "head_epochs"):
@@ -65,13 +68,13 @@ class TrainingSettings(Settings):
                 raise EexitError(f"--training.{name} must be above 0; got {value}.")
         if not 0 <= self.warmup <= 1:
             raise EexitError(f"--training.warmup is a share of the steps, from 0 to 1; got {self.warmup}.")
-        for name in ("weight_decay", "workers", "distillation"):
+        for name in ("weight_decay", "workers", "distillation", "token_cache_gib"):
             if (value := getattr(self, name)) is not None and not value >= 0:
                 raise EexitError(f"--training.{name} must be 0 or more; got {value}.")
 
     def weights(self, depths: tuple[int, ...]) -> list[float]:
         if isinstance(self.exit_weights, str):
-            return [float(depth) if self.exit_weights == "depth" else 1.0 for depth in depths]
+            return [float(max(depth, 1)) if self.exit_weights == "depth" else 1.0 for depth in depths]
         if len(self.exit_weights) != len(depths) or not all(weight > 0 for weight in self.exit_weights):
             raise EexitError(
                 f"--training.exit_weights needs {len(depths)} positive numbers, one an exit; "
@@ -140,6 +143,8 @@ def plan_stages(model: MultiExitModel, settings: TrainingSettings) -> list[Stage
     regime = settings.regime or ("frozen" if model.settings.pretrained else "joint")
     if settings.augment != "none" and (regime == "frozen" or model.kind != "image"):
         raise EexitError("--training.augment needs images, and --training.regime joint or two_stage.")
+    if model.settings.keep_head and regime == "frozen":
+        weights = [*weights[:-1], 0.0]
     return stages_of(regime, weights, settings.head_epochs)
 
 

@@ -14,10 +14,14 @@ from eexit.errors import EexitError
 _FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)")
 
 
+def is_fasttext(path: Path, reading: Reading) -> bool:
+    first = next((line.text for line in scan_lines(path, reading) if line.text.strip()), "")
+    return bool(_FASTTEXT_LABEL.search(first))
+
+
 def read_text_table(path: Path, reading: Reading) -> Iterator[DataTable]:
     """A .txt file: fastText's labelled lines, or a table with a header."""
-    first = next((line.text for line in scan_lines(path, reading) if line.text.strip()), "")
-    if _FASTTEXT_LABEL.search(first):
+    if is_fasttext(path, reading):
         return chunked(path, _fasttext_records(path, reading))
     return read_delimited(path, reading)
 

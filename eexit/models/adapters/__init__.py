@@ -103,7 +103,7 @@ def restore_backbone(
     if model.config.model_type in IMAGE_TYPES:
         from eexit.models.adapters.vision import VisionBackbone
 
-        return VisionBackbone(model, ImageSpec(**description["image"]))
+        return VisionBackbone(model, ImageSpec(**description["image"]), description.get("processor"))
     from eexit.models.adapters.text import restore_text
 
     return restore_text(model, description, tokenizer)

@@ -73,16 +73,29 @@ def check_weights(name: str, missing: Collection[str], unused: Collection[str]) 
     )
 
 
-def classifier_notes(name: str, labels: Any) -> Notes:
+def classifier_notes(name: str, labels: Any, kept: bool = False) -> Notes:
     """For a checkpoint with a classifier's head. `labels` is a list, a mapping from numbers, or None."""
     names: Iterable[Any] = labels or ()
     if isinstance(labels, dict):
         names = (labels[number] for number in sorted(labels, key=int))
     warning = (
         f"The checkpoint {name} is a trained classifier. Its own head is dropped, and new heads are trained. "
-        "If it was trained on any of the calibration or test rows, the certificate is false."
+        "If it was trained on any of the calibration or test rows, the certificate is false. "
+        "--model.keep_head true keeps its head, and `eexit speedup` its answers."
     )
-    return Notes((warning,), tuple(map(str, names)))
+    if not kept:
+        return Notes((warning,), tuple(map(str, names)))
+    warning = (
+        f"If {name} was trained on any of the calibration or test rows, it is too sure of them, and the "
+        "certificate is false for new rows."
+    )
+    return Notes((warning,), distinct(list(map(str, names))))
+
+
+def distinct(names: list[str]) -> tuple[str, ...]:
+    """The names, with its number after any that came before. ImageNet has two classes called crane."""
+    first = {name: number for number, name in reversed(list(enumerate(names)))}
+    return tuple(name if first[name] == number else f"{name} ({number})" for number, name in enumerate(names))
 
 
 ODD_SIZES = ((301, 203), (157, 242), (97, 131))

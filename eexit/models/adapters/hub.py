@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from eexit.errors import EexitError
 from eexit.models.adapters import IMAGE_TYPES, TEXT_TYPES, first_line, read_config
 from eexit.models.adapters.checkpoints import Notes, check_weights, classifier_notes, find_file
+from eexit.models.adapters.classifiers import LAYOUTS, check_classifier
 from eexit.models.backbone import Hidden, ModelSettings, StoredBackbone
 
 LOAD_OPTIONS = {"dtype": torch.float32, "attn_implementation": "sdpa"}
@@ -31,15 +32,39 @@ NEVER_NEEDED = re.compile(
 
 
 class TransformersBackbone(StoredBackbone):
-    """Features are the summary token joined with the mean token, after the model's final norm."""
+    """Features are the summary token joined with the mean token, after the model's final norm.
 
-    def __init__(self, model: Any, blocks: nn.ModuleList, final_norm: nn.Module | None = None) -> None:
+    `whole` is a bare model, or a classifier whose head is kept.
+    """
+
+    def __init__(self, whole: Any, blocks: nn.ModuleList, final_norm: nn.Module | None = None) -> None:
         super().__init__()
+        model = whole.base_model
         # A tuple keeps these out of the module tree, where they would be stored and trained a second time.
         self.aside = (final_norm, getattr(model, "pooler", None))
         self.stages = tuple(blocks)
-        model.pooler = None
-        self.model, self.n_blocks, self.token_width = model, len(blocks), model.config.hidden_size
+        self.model, self.n_blocks, self.token_width = whole, len(blocks), model.config.hidden_size
+        if not self.has_head:
+            model.pooler = None
+
+    @property
+    def base(self) -> Any:
+        return self.model.base_model
+
+    @property
+    def has_head(self) -> bool:
+        return self.base is not self.model
+
+    def output_layer(self) -> nn.Linear | None:
+        layout = LAYOUTS[self.model.config.model_type]
+        return self.model.get_submodule(layout.output) if self.has_head else None
+
+    def head_features(self, hidden: Hidden) -> Tensor:
+        return LAYOUTS[self.model.config.model_type].features(self.model, hidden)
+
+    def last_block(self, hidden: Hidden) -> Hidden:
+        one_token = LAYOUTS[self.model.config.model_type].last_block
+        return Hidden(one_token(self.stages[-1], hidden)) if one_token else super().last_block(hidden)
 
     def pool(self, index: int, hidden: Hidden) -> Tensor:
         norm = self.aside[0]
@@ -53,7 +78,8 @@ class TransformersBackbone(StoredBackbone):
 
     def describe(self) -> dict[str, Any]:
         config = json.loads(self.model.config.to_json_string(use_diff=False))
-        return {"library": "transformers", "config": plain_settings(config)}
+        kept = {"classifier": True} if self.has_head else {}
+        return {"library": "transformers", "config": plain_settings(config)} | kept
 
     def stored_weights(self) -> dict[str, Tensor]:
         """Under the hub's names, which every release of transformers reads; its module names change."""
@@ -110,7 +136,7 @@ def loading(settings: ModelSettings) -> Iterator[None]:
 
 
 def load_model(model_type: str, settings: ModelSettings, causal: bool = False) -> tuple[Any, Notes]:
-    """The bare backbone or, if `causal`, the language model with its head."""
+    """The bare backbone, the classifier if its head is kept, or if `causal` the language model."""
     name = str(settings.backbone)
     bare = name == model_type and not settings.pretrained and not Path(model_type).is_dir()
     config_class = transformers.CONFIG_MAPPING[model_type]
@@ -126,8 +152,19 @@ def load_model(model_type: str, settings: ModelSettings, causal: bool = False) -
     if not settings.pretrained:
         builder = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
         return builder.from_config(config, **LOAD_OPTIONS), Notes()
+    if settings.keep_head:
+        return load_classifier(name, config)
     model, unused = with_weights(config, name, causal=causal)
     return model, notes_on(name, config, unused)
+
+
+def load_classifier(name: str, config: Any) -> tuple[Any, Notes]:
+    check_classifier(name, config)
+    if getattr(config, "auto_map", None):
+        raise EexitError(f"The config.json of {name} names code of its own, so its head cannot be kept.")
+    model, unused = with_weights(config, name, classifier=True)
+    notes = classifier_notes(name, config.id2label, kept=True)
+    return model, Notes(notes.warnings + check_weights(name, (), unused), notes.trained_labels)
 
 
 def notes_on(name: str, config: Any, unused: list[str]) -> Notes:
@@ -158,7 +195,7 @@ def restore_model(description: dict[str, Any], weights: dict[str, Tensor], n_blo
         name: value.clone() for name, value in weights.items() if block_of(name) < config.num_hidden_layers
     }
     with quiet():
-        return with_weights(config, None, needed)[0]
+        return with_weights(config, None, needed, classifier="classifier" in description)[0]
 
 
 def block_of(weight_name: str) -> int:
@@ -167,10 +204,18 @@ def block_of(weight_name: str) -> int:
 
 
 def with_weights(
-    config: Any, name: str | None, weights: dict[str, Tensor] | None = None, causal: bool = False
+    config: Any,
+    name: str | None,
+    weights: dict[str, Tensor] | None = None,
+    causal: bool = False,
+    classifier: bool = False,
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the checkpoint's weights that it has no place for."""
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if causal else transformers.MODEL_MAPPING
+    if classifier and config.model_type in IMAGE_TYPES:
+        classes = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    elif classifier:
+        classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     model, report = classes[type(config)].from_pretrained(
         name,
         config=config,

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from eexit.errors import EexitError
 from eexit.models.adapters import hub, read_config
 from eexit.models.adapters.checkpoints import Notes, find_file
+from eexit.models.adapters.classifiers import last_token
 from eexit.models.backbone import Batch, Hidden, ModelSettings, as_batch
 from eexit.preprocessing import CHARACTERS_PER_TOKEN, TextPreprocessor, TextSpec, described
 
@@ -25,8 +26,11 @@ OVERRIDES = {
 """Settings in tokenizer_config.json that transformers puts before a step's setting in tokenizer.json."""
 
 
-def load_tokenizer(name: str, config: Any) -> tuple[Any, Notes]:
-    """transformers' tokenizer, with the steps that the checkpoint's tokenizer.json gives, if it has one."""
+def load_tokenizer(name: str, config: Any, as_library: bool = False) -> tuple[Any, Notes]:
+    """transformers' tokenizer, with the steps that the checkpoint's tokenizer.json gives, if it has one.
+
+    With `as_library` it keeps the steps that transformers gives it, as a pipeline does.
+    """
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if not isinstance(tokenizer, transformers.TokenizersBackend):
         raise EexitError(
@@ -34,7 +38,9 @@ def load_tokenizer(name: str, config: Any) -> tuple[Any, Notes]:
             "eexit needs a tokenizer that the tokenizers library runs, since a run stores no code."
         )
     warnings: list[str] = []
-    if find_file(name, "tokenizer.json"):
+    if as_library:
+        without_dropout(tokenizer.backend_tokenizer)
+    elif find_file(name, "tokenizer.json"):
         # A model's own tokenizer class takes the file's vocabulary, and puts its usual steps around it.
         usual = tokenizer
         tokenizer = transformers.TokenizersBackend.from_pretrained(name)
@@ -152,14 +158,23 @@ class TextBackbone(hub.TransformersBackbone):
         return {name: batch[name] for name in names}
 
     def forward(self, batch: Batch) -> Tensor:
-        output = self.model(**self.tokens(batch), attention_mask=batch["attention_mask"])
+        output = self.base(**self.tokens(batch), attention_mask=batch["attention_mask"])
         return self.summarise(as_hidden(output.last_hidden_state, batch))
+
+    def library_batch(self, inputs: Sequence[Any]) -> Batch:
+        """Each text is tokenised whole, and only then cut, as transformers does it."""
+        encodings = self.preprocessor.tokenizer.encode_batch_fast(list(inputs))
+        return as_batch(self.preprocessor([self.preprocessor.not_empty(each) for each in encodings]))
+
+    def classify(self, batch: Batch) -> Tensor:
+        return self.model(**self.tokens(batch), attention_mask=batch["attention_mask"]).logits
 
     def tokenizer_json(self) -> str:
         return self.preprocessor.tokenizer.to_str()
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"text": described(self.preprocessor.spec)}
+        segments = {"segments": self.has_segments} if self.has_head else {}
+        return super().describe() | {"text": described(self.preprocessor.spec)} | segments
 
 
 def as_hidden(values: Tensor, batch: Batch) -> Hidden:
@@ -168,11 +183,12 @@ def as_hidden(values: Tensor, batch: Batch) -> Hidden:
 
 class Encoder(TextBackbone):
     def __init__(self, model: Any, preprocessor: TextPreprocessor) -> None:
-        stack = model.transformer if model.config.model_type == "distilbert" else model.encoder
+        base = model.base_model
+        stack = base.transformer if model.config.model_type == "distilbert" else base.encoder
         super().__init__(model, preprocessor, stack.layer)
 
     def embed(self, batch: Batch) -> Hidden:
-        return as_hidden(self.model.embeddings(**self.tokens(batch)), batch)
+        return as_hidden(self.base.embeddings(**self.tokens(batch)), batch)
 
     def block(self, index: int, hidden: Hidden) -> Tensor:
         # A boolean mask is right under SDPA, which loading fixes.
@@ -185,23 +201,25 @@ class Gpt2(TextBackbone):
 
     def __init__(self, model: Any, preprocessor: TextPreprocessor) -> None:
         model.config.use_cache = False
-        super().__init__(model, preprocessor, model.h, model.ln_f)
+        super().__init__(model, preprocessor, model.base_model.h, model.base_model.ln_f)
 
     def embed(self, batch: Batch) -> Hidden:
         ids = batch["input_ids"]
         positions = torch.arange(ids.shape[1], device=ids.device)
-        return as_hidden(self.model.drop(self.model.wte(ids) + self.model.wpe(positions)), batch)
+        return as_hidden(self.base.drop(self.base.wte(ids) + self.base.wpe(positions)), batch)
 
     def block(self, index: int, hidden: Hidden) -> Tensor:
         return self.stages[index](hidden.values)
 
     def summarise(self, hidden: Hidden) -> Tensor:
-        values, lengths = hidden.values, hidden.lengths
-        if lengths is None:
-            last = values[:, -1]
-        else:
-            last = values[torch.arange(len(hidden), device=lengths.device), lengths - 1]
-        return torch.cat([last, hidden.mean()], dim=-1)
+        return torch.cat([last_token(hidden.values, hidden.lengths), hidden.mean()], dim=-1)
+
+    def classify(self, batch: Batch) -> Tensor:
+        """Without a padding token, transformers takes one row at a time."""
+        if self.model.config.pad_token_id is not None:
+            return super().classify(batch)
+        rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        return torch.cat([self.model(ids[real.bool()][None]).logits for ids, real in rows])
 
 
 def adapt(model: Any, preprocessor: TextPreprocessor) -> TextBackbone:
@@ -212,19 +230,33 @@ def load_text(model_type: str, settings: ModelSettings) -> TextBackbone:
     name = str(settings.backbone)
     with hub.loading(settings):
         model, model_notes = hub.load_model(model_type, settings)
-        tokenizer, tokenizer_notes = load_tokenizer(name, model.config)
+        tokenizer, tokenizer_notes = load_tokenizer(name, model.config, as_library=settings.keep_head)
         spec = TextSpec(
             max_length=max_length(model.config, settings.max_length, tokenizer.model_max_length),
             pad_id=getattr(model.config, "pad_token_id", None) or 0,
-            separator=tokenizer.eos_token if model_type == "gpt2" else None,
+            separator=tokenizer.eos_token if model_type == "gpt2" and not settings.keep_head else None,
             truncation_side=tokenizer.truncation_side,
         )
         preprocessor = TextPreprocessor(stored_copy(tokenizer), spec)
         check_tokens(preprocessor, tokenizer, name)
         backbone = adapt(model, preprocessor)
+        if settings.keep_head:
+            backbone.has_segments &= "token_type_ids" in tokenizer(SAMPLE)
+            check_classifier_inputs(backbone, tokenizer, name)
     model_notes.add_to(backbone)
     tokenizer_notes.add_to(backbone)
     return backbone
+
+
+def check_classifier_inputs(backbone: TextBackbone, tokenizer: Any, name: str) -> None:
+    """Compare a kept classifier's logits on eexit's batch with those on all that its tokenizer gives."""
+    limit = backbone.preprocessor.spec.max_length
+    for row in ((SAMPLE,), (SAMPLE, "No")):
+        own = tokenizer(*row, truncation=True, max_length=limit, return_tensors="pt")
+        with torch.no_grad():
+            found = backbone.classify(backbone.library_batch([row if len(row) == 2 else row[0]]))
+            if not torch.allclose(found, backbone.model(**own).logits, atol=1e-4):
+                raise other_tokens(name)
 
 
 def max_length(config: Any, wanted: int | None, tokenizer_limit: float) -> int:
@@ -239,4 +271,6 @@ def max_length(config: Any, wanted: int | None, tokenizer_limit: float) -> int:
 
 def restore_text(model: Any, description: dict[str, Any], tokenizer: Path) -> TextBackbone:
     preprocessor = TextPreprocessor(Tokenizer.from_file(str(tokenizer)), TextSpec(**description["text"]))
-    return adapt(model, preprocessor)
+    backbone = adapt(model, preprocessor)
+    backbone.has_segments = description.get("segments", backbone.has_segments)
+    return backbone

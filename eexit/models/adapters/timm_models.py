@@ -1,7 +1,7 @@
 """ViT, ResNet and EfficientNet from timm."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from eexit.models.adapters.checkpoints import (
     classifier_notes,
     height_and_width,
 )
+from eexit.models.adapters.classifiers import attend
 from eexit.models.backbone import Batch, Hidden, ModelSettings
 from eexit.preprocessing import ImageSpec, described
 
@@ -33,9 +34,18 @@ WRAPPER_PREFIX = "timm_model."
 class TimmBackbone(ImageBackbone):
     upstream: Any
 
-    def __init__(self, model: Any, architecture: str, options: dict[str, Any], spec: ImageSpec) -> None:
+    def __init__(
+        self,
+        model: Any,
+        architecture: str,
+        options: dict[str, Any],
+        spec: ImageSpec,
+        data: dict[str, Any] | None = None,
+    ) -> None:
+        """`data` is timm's data config, given where the model's own head is kept."""
         super().__init__(model, self.blocks_of(model), spec)
         self.architecture, self.options = architecture, options
+        self.data = data
 
     def blocks_of(self, model: Any) -> list[nn.Module]:
         return list(model.blocks)
@@ -49,9 +59,25 @@ class TimmBackbone(ImageBackbone):
     def forward(self, batch: Batch) -> Tensor:
         return self.summarise(self.model.forward_features(batch["pixel_values"]))
 
+    def output_layer(self) -> nn.Linear | None:
+        layer = self.model.get_classifier()
+        return layer if isinstance(layer, nn.Linear) else None
+
+    def head_features(self, hidden: Hidden) -> Tensor:
+        return self.model.forward_head(hidden.values, pre_logits=True)
+
+    def library_batch(self, inputs: Sequence[Any]) -> Batch:
+        transform = timm.data.create_transform(**self.data or {})
+        images = [image.convert("L") for image in inputs] if len(self.spec.mean) == 1 else inputs
+        return {"pixel_values": torch.stack([transform(image) for image in images])}
+
+    def classify(self, batch: Batch) -> Tensor:
+        return self.model(batch["pixel_values"])
+
     def describe(self) -> dict[str, Any]:
-        image = described(self.spec)
-        return {"library": "timm", "architecture": self.architecture, "options": self.options, "image": image}
+        kept = {"classes": self.model.num_classes, "data": self.data} if self.data else {}
+        named = {"library": "timm", "architecture": self.architecture, "options": self.options}
+        return named | {"image": described(self.spec)} | kept
 
 
 class Vit(TimmBackbone):
@@ -72,6 +98,23 @@ class Vit(TimmBackbone):
 
     def summarise(self, values: Tensor) -> Tensor:
         return torch.cat([values[:, 0], values.mean(1)], dim=-1)
+
+    def head_features(self, hidden: Hidden) -> Tensor:
+        return super().head_features(Hidden(self.model.norm(hidden.values)))
+
+    def last_block(self, hidden: Hidden) -> Hidden:
+        block: Any = self.stages[-1]
+        if self.model.global_pool != "token" or type(block) is not timm.models.vision_transformer.Block:
+            return super().last_block(hidden)
+        own = block.attn
+        queries, keys, values = (
+            own.qkv(block.norm1(hidden.values)).unflatten(-1, (3, own.num_heads, -1)).unbind(2)
+        )
+        parts = (own.q_norm(queries[:, :1]), own.k_norm(keys), values)
+        query, keys, values = (part.flatten(2) for part in parts)
+        mixed = getattr(own, "norm", nn.Identity())(attend(query, keys, values, own.num_heads, None))
+        first = hidden.values[:, :1] + block.ls1(own.proj(mixed))
+        return Hidden(first + block.ls2(block.mlp(block.norm2(first))))
 
 
 class ResNet(TimmBackbone):
@@ -113,14 +156,16 @@ def adapter_of(architecture: str) -> type[TimmBackbone]:
     raise EexitError(f"--model.backbone: timm's {architecture} is of another family. {SUPPORTED}")
 
 
-def create(source: str, architecture: str, pretrained: bool, options: dict[str, Any]) -> Any:
+def create(
+    source: str, architecture: str, pretrained: bool, options: dict[str, Any], classes: int | None = 0
+) -> Any:
+    """The model with a head for so many classes. None keeps the checkpoint's own."""
     if unknown := set(options) - set(inspect.signature(adapter_of(architecture).upstream).parameters):
         raise EexitError(f"--model.options: timm's {architecture} has no setting {min(unknown)!r}.")
     try:
         overlay = unwrapped_weights(source) if pretrained else None
-        return timm.create_model(
-            source, pretrained, pretrained_cfg_overlay=overlay, **options | {"num_classes": 0}
-        )
+        head = {} if classes is None else {"num_classes": classes}
+        return timm.create_model(source, pretrained, pretrained_cfg_overlay=overlay, **options | head)
     except Exception as error:  # The hub, the parsers and the models share no narrower base class.
         raise EexitError(f"--model.backbone {source} cannot be loaded: {first_line(error)}") from error
 
@@ -162,7 +207,9 @@ def load_timm(config: dict[str, Any], settings: ModelSettings) -> TimmBackbone:
     if adapter is Vit and settings.image_size is not None:
         options["img_size"] = settings.image_size
     with load_reports(adapter.upstream) as reports:
-        model = create(config["source"], architecture, settings.pretrained, options)
+        model = create(
+            config["source"], architecture, settings.pretrained, options, None if settings.keep_head else 0
+        )
     data = timm.data.resolve_model_data_config(model)
     height, width = height_and_width(settings.image_size or data["input_size"][1:])
     if adapter is Vit:  # The data config keeps the published size after an override.
@@ -173,13 +220,32 @@ def load_timm(config: dict[str, Any], settings: ModelSettings) -> TimmBackbone:
     if channels != 3:
         options["in_chans"] = channels
     data |= {key: np.resize(data[key], channels).tolist() for key in ("mean", "std")}
-    spec = own_spec(data | {"input_size": (channels, height, width)}, name)
-    backbone = adapter(model, architecture, options, spec)
-    if settings.pretrained and model.pretrained_cfg.get("num_classes"):
-        classifier_notes(name, config.get("label_names") or config.get("id2label")).add_to(backbone)
+    data["input_size"] = [channels, height, width]
+    backbone = adapter(
+        model, architecture, options, own_spec(data, name), data if settings.keep_head else None
+    )
+    labels = config.get("label_names") or config.get("id2label")
+    if settings.keep_head:
+        classifier_notes(name, kept_labels(name, model, labels), kept=True).add_to(backbone)
+    elif settings.pretrained and model.pretrained_cfg.get("num_classes"):
+        classifier_notes(name, labels).add_to(backbone)
     for report in reports:
         Notes(check_weights(name, report.missing_keys, report.unexpected_keys)).add_to(backbone)
     return backbone
+
+
+def kept_labels(name: str, model: Any, stated: Any) -> Any:
+    """The names of a kept head's classes: those stated, or else ImageNet's, or else their numbers."""
+    if model.num_classes < 2:
+        what = (
+            "a regression model, with one output" if model.num_classes else "a backbone with no head to keep"
+        )
+        raise EexitError(f"{name} is {what}. eexit needs a classifier that gives each input one label.")
+    if stated and len(stated) == model.num_classes:
+        return stated
+    if subset := timm.data.infer_imagenet_subset(model):
+        return timm.data.ImageNetInfo(subset).label_descriptions()
+    return range(model.num_classes)
 
 
 def own_spec(data: dict[str, Any], name: str) -> ImageSpec:
@@ -204,7 +270,8 @@ def own_spec(data: dict[str, Any], name: str) -> ImageSpec:
 
 def restore_timm(description: dict[str, Any], weights: dict[str, Tensor]) -> TimmBackbone:
     architecture, options = description["architecture"], description["options"]
-    model = create(architecture, architecture, False, options)
-    backbone = adapter_of(architecture)(model, architecture, options, ImageSpec(**description["image"]))
+    model = create(architecture, architecture, False, options, description.get("classes", 0))
+    spec = ImageSpec(**description["image"])
+    backbone = adapter_of(architecture)(model, architecture, options, spec, description.get("data"))
     backbone.load_state_dict(weights)
     return backbone

@@ -1,7 +1,10 @@
 """ViT and DINOv2 from transformers."""
 
+import json
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +23,12 @@ from eexit.preprocessing import ImageSpec, described
 class VisionBackbone(hub.TransformersBackbone):
     modality = "image"
 
-    def __init__(self, model: Any, spec: ImageSpec) -> None:
-        is_vit = model.config.model_type == "vit"
-        super().__init__(model, model.layers if is_vit else model.encoder.layer, model.layernorm)
+    def __init__(self, model: Any, spec: ImageSpec, processor: dict[str, Any] | None = None) -> None:
+        """`processor` has the settings of a kept classifier's image processor."""
+        is_vit, base = model.config.model_type == "vit", model.base_model
+        super().__init__(model, base.layers if is_vit else base.encoder.layer, base.layernorm)
         self.spec = spec
+        self.processor = processor
         # DINOv2 fits its position table to any image size unasked. Only a square table can be fitted.
         self.size_options = {"interpolate_pos_encoding": True} if is_vit and is_square(model.config) else {}
 
@@ -31,18 +36,31 @@ class VisionBackbone(hub.TransformersBackbone):
         return as_batch(self.spec(inputs))
 
     def embed(self, batch: Batch) -> Hidden:
-        return Hidden(self.model.embeddings(batch["pixel_values"], **self.size_options))
+        return Hidden(self.base.embeddings(batch["pixel_values"], **self.size_options))
 
     def block(self, index: int, hidden: Hidden) -> Tensor:
         return self.stages[index](hidden.values)
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.summarise(
-            Hidden(self.model(batch["pixel_values"], **self.size_options).last_hidden_state)
-        )
+        return self.summarise(Hidden(self.base(batch["pixel_values"], **self.size_options).last_hidden_state))
+
+    @cached_property
+    def library_processor(self) -> Any:
+        """The image processor as a pipeline loads it, with the library's default way to resample."""
+        with tempfile.TemporaryDirectory() as folder, hub.quiet():
+            Path(folder, "preprocessor_config.json").write_text(json.dumps(self.processor))
+            return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    def library_batch(self, inputs: Sequence[Any]) -> Batch:
+        images = [image.convert("L") for image in inputs] if len(self.spec.mean) == 1 else list(inputs)
+        return {"pixel_values": self.library_processor(images, return_tensors="pt").pixel_values}
+
+    def classify(self, batch: Batch) -> Tensor:
+        return self.model(batch["pixel_values"], **self.size_options).logits
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"image": described(self.spec)}
+        processor = {"processor": self.processor} if self.processor else {}
+        return super().describe() | {"image": described(self.spec)} | processor
 
 
 def is_square(config: Any) -> bool:
@@ -55,6 +73,7 @@ def load_vision(model_type: str, settings: ModelSettings) -> VisionBackbone:
         model, model_notes = hub.load_model(model_type, settings)
         check_channels(model.config.num_channels, name)
         spec, image_notes = own_spec(name, model.config)
+        processor = kept_processor(name, image_notes) if settings.keep_head else None
     if settings.image_size is not None:
         spec = resized(spec, settings.image_size, model.config)
     shape = (spec.size, spec.width or spec.size)
@@ -65,11 +84,22 @@ def load_vision(model_type: str, settings: ModelSettings) -> VisionBackbone:
             f"at its own size of {own_shape[0]} x {own_shape[1]}. "
             f"This is a {model_type} at {shape[0]} x {shape[1]}."
         )
-    backbone = VisionBackbone(model, spec)
+    backbone = VisionBackbone(model, spec, processor)
     model_notes.add_to(backbone)
     if settings.pretrained:
         image_notes.add_to(backbone)
     return backbone
+
+
+def kept_processor(name: str, notes: Notes) -> dict[str, Any]:
+    """The settings of a classifier's image processor. `notes` warn where eexit had to depart from it."""
+    if notes.warnings:
+        raise EexitError(
+            f"{name} needs an image processor that gives all images one shape, for its head to be kept. Save "
+            "the one that it was trained with into the same folder."
+        )
+    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    return hub.plain_settings(json.loads(processor.to_json_string()))
 
 
 def resized(spec: ImageSpec, size: int, config: Any) -> ImageSpec:

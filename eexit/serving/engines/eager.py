@@ -172,7 +172,7 @@ class EagerEngine(Engine):
         return FlopsModel(self.model)
 
     def first_costs(self, tokens: Sequence[Any]) -> ArrayLike:
-        return self.flops.costs(self.model.lengths(tokens)).backbone[:, 0]
+        return self.flops.costs(self.model.lengths(tokens)).sizes
 
     def batches(self, rows: InputRows, call: Call) -> Sequence[Sequence[int]]:
         if len(rows) <= call.batch_size:
@@ -289,6 +289,12 @@ class Bf16Backbone(Backbone):
 
     def pool(self, index: int, hidden: Hidden) -> Tensor:
         return self.wide[0].pool(index, Hidden(hidden.values.float(), hidden.lengths))
+
+    def last_block(self, hidden: Hidden) -> Hidden:
+        return self.inner.last_block(hidden)
+
+    def head_features(self, hidden: Hidden) -> Tensor:
+        return self.wide[0].head_features(Hidden(hidden.values.float(), hidden.lengths))
 
     def forward(self, batch: Batch) -> Tensor:
         return self.inner(narrowed(batch)).float()

@@ -15,6 +15,7 @@ from eexit.errors import EexitError
 from eexit.inputs import probe_inputs
 from eexit.methods.search import check_method
 from eexit.models.flops import with_latency
+from eexit.models.model import MultiExitModel
 from eexit.models.outputs import exit_outputs, report_truncated
 from eexit.run import DEFAULT_ENGINE
 from eexit.run.certificate import LOGITS
@@ -30,8 +31,9 @@ from eexit.tasks.classification.engines import (
     inherited_engines,
     plan_engines,
 )
+from eexit.tasks.classification.reference import time_rule, with_reference
 from eexit.tasks.classification.rows import StoredRoles, fitted_roles, fresh_roles, other_rows
-from eexit.tasks.scope import fresh_scope, main_rows, vouched_clusters
+from eexit.tasks.scope import for_promise, fresh_scope, main_rows, vouched_clusters
 
 if TYPE_CHECKING:
     from eexit.training.trainers import Trainers
@@ -42,8 +44,9 @@ logger = logging.getLogger("eexit")
 class Classification(Task):
     def start_fit(self, request: Request, trainers: "Trainers") -> Fit:
         from eexit.tasks.classification.fit import ClassifierFit  # It imports Lightning.
+        from eexit.tasks.classification.speedup import SpeedupFit
 
-        return ClassifierFit.on_data(request, trainers)
+        return (SpeedupFit if request.method.follows_model else ClassifierFit).on_data(request, trainers)
 
     def recalibration_evidence(self, run: Run, request: Request) -> Evidence:
         data, settings, device = request.data, request.method, choose_device(request.device)
@@ -51,7 +54,14 @@ class Classification(Task):
         names = inherited_engines(run, device) if request.engines is None else request.engines
         planned = plan_engines(names, device, request.cpu_threshold)
         vouched_clusters(run, data)
-        offered = fresh_roles(run, data)
+        if settings.follows_model and not (
+            run.description.get("keep_head") and run.certificate.frozen_backbone
+        ):
+            raise EexitError(
+                f"{run.folder} does not hold a classifier of yours, unchanged, to agree with. Use "
+                "`eexit speedup`."
+            )
+        offered = fresh_roles(run, data, settings.follows_model)
         model = load_model(run, device, request.backbone)
         # Reading every image again costs too much, unless the run lacks the hashes of its pixels.
         fitted = None if model.kind == "image" and run.hashes.seen else fitted_roles(run)
@@ -59,6 +69,7 @@ class Classification(Task):
         outputs = {
             role: each for role, each in read_outputs(run.folder / LOGITS)[0].items() if role in FITTED
         }
+        outputs, scope = for_promise(outputs, scope, settings, "the checkpoint whose head this run keeps")
         calibration = main_rows(rows["calibration"])
         has_groups = all(each.groups is not None for each in rows.values())
         check_method(
@@ -70,14 +81,18 @@ class Classification(Task):
             model.depths,
         )
         announce_cpu_pass(planned, model, rows["calibration"])
+        if settings.follows_model:
+            rows = {
+                role: with_reference(model, each, role, request.batch_size) for role, each in rows.items()
+            }
         outputs |= {role: exit_outputs(model, each, role, request.batch_size) for role, each in rows.items()}
-        if settings.max_latency is not None and "design" in outputs:
+        if settings.needs_timing and "design" in outputs:
             # The design rows' inputs are not stored, and the fresh rows may influence no choice.
             outputs["design"] = with_latency(outputs["design"], model, probe_inputs(model.kind))
         columns = replace(
             run.columns, group=data.given("group_column") or run.columns.group, cluster=scope.cluster_column
         )
-        known = run.hashes
+        known, test_inputs = run.hashes, main_rows(rows["test"]).inputs if "test" in rows else None
         return Evidence(
             kind="classifier",
             outputs=outputs,
@@ -88,7 +103,11 @@ class Classification(Task):
                 {"train": known.keys["train"]}, seen | {"calibration": seen_in(calibration)}, known.clusters
             ),
             engines=engine_outputs(model, planned, rows, request.batch_size),
-            test_inputs=main_rows(rows["test"]).inputs if "test" in rows else None,
+            test_inputs=test_inputs,
+            frozen_backbone=run.certificate.frozen_backbone and model.settings.keep_head,
+            time_rule=partial(time_rule, model, test_inputs)
+            if test_inputs and settings.follows_model
+            else None,
             save_model=partial(copy_model, run, columns=asdict(columns)),
         )
 
@@ -107,6 +126,8 @@ class Classification(Task):
             served, engine = start_engine(run, request.engine, request.device, request.backbone)
             if needed:
                 report_truncated(engine.count_truncated(rows.inputs), "test")
+            if run.rule.follows_model and not own_rows:
+                rows = with_reference(float32_model(run, engine), rows, "test", request.batch_size)
             test = exit_outputs(
                 engine.model, rows, "test", request.batch_size, engine=engine.logits if needed else None
             )
@@ -116,6 +137,10 @@ class Classification(Task):
         return served, Evidence(
             outputs=outputs, label_names=run.label_names, arithmetic=served.certificate, known_rows=known
         )
+
+
+def float32_model(run: Run, engine: EagerEngine) -> MultiExitModel:
+    return engine.model if engine.precision == "float32" else load_model(run, engine.device)
 
 
 def own_test_rows(run: Run, stored: dict[str, ExitOutputs], needed: bool) -> LabelledRows | None:

@@ -1,5 +1,6 @@
 """An export's outputs on labelled rows, for calibrating it and for measuring it later."""
 
+import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,9 +26,13 @@ from eexit.records import Claim, Metrics
 from eexit.run.certificate import LOGITS, METRICS, ORIGIN, REFERENCE, read_json
 from eexit.run.folder import Origin, Run, open_run
 from eexit.run.logits import read_outputs
+from eexit.run.models import load_model
 from eexit.serving.engines.onnx import ExportedPredictor, OnnxEngine
 from eexit.tasks import Evidence, Request, Task
+from eexit.tasks.classification.reference import with_answers, with_reference
 from eexit.tasks.classification.rows import StoredRoles, other_rows
+
+logger = logging.getLogger("eexit")
 
 
 def staged_logits(
@@ -39,6 +44,11 @@ def staged_logits(
     """
     following = torch.searchsorted(torch.tensor(schedule), torch.arange(n_exits)).clamp(max=len(schedule) - 1)
     return torch.from_numpy(engine.logits(inputs, batch_size))[:, following]
+
+
+def path_costs(costs: Costs, schedule: Sequence[int]) -> Costs:
+    """A model's costs, with those of the float32 step if the schedule goes on after its last exit."""
+    return costs.with_second_pass() if schedule[-1] == len(costs.depths) else costs
 
 
 def scheduled_only(metrics: Metrics, schedule: Sequence[int]) -> Metrics:
@@ -55,7 +65,7 @@ def write_reference(
     folder: Path, model: MultiExitModel, longest: int, schedule: Sequence[int], calibration: ExitOutputs
 ) -> None:
     """Write what monitoring and measuring an export need: calibration scores, and FLOPs by length."""
-    costs = FlopsModel(model).costs(torch.arange(longest + 1).clamp(min=1))
+    costs = path_costs(FlopsModel(model).costs(torch.arange(longest + 1).clamp(min=1)), schedule)
     arrays: dict[str, Any] = {
         "monitor_scores": drift_scores(calibration, schedule[:1]),
         "drift_scores": drift_scores(calibration),
@@ -65,6 +75,8 @@ def write_reference(
         "depths": costs.depths,
         "n_blocks": costs.n_blocks,
     }
+    if costs.row_heads is not None:
+        arrays["row_head_costs"] = costs.row_heads.numpy()
     np.savez(folder / REFERENCE, **arrays)
 
 
@@ -83,6 +95,7 @@ def costs_of(engine: OnnxEngine, schedule: Sequence[int], lengths: list[int]) ->
         stored["backbone_costs"][lengths],
         stored["head_costs"],
         stored["full_costs"][lengths],
+        row_heads=stored["row_head_costs"][lengths] if "row_head_costs" in stored else None,
     )
 
 
@@ -117,6 +130,8 @@ class ExportedClassification(Task):
             return staged_logits(engine, schedule, len(costs.depths), inputs, request.batch_size)
 
         logits = collect(compute, length_batches(torch.tensor(lengths), request.batch_size), "test")
+        if run.rule.follows_model and not own_rows:
+            rows = with_source_answers(run, rows, logits[:, -1], request.batch_size)
         test = ExitOutputs(
             "The logits of the test rows",
             logits,
@@ -124,6 +139,7 @@ class ExportedClassification(Task):
             Rows(rows.keys, rows.groups),
             costs,
             marks=rows.marks,
+            truths=rows.truths,
         )
         scores = engine.reference.get("drift_scores")
         return run, ExportEvidence(
@@ -131,8 +147,26 @@ class ExportedClassification(Task):
         )
 
 
+def with_source_answers(export: Run, rows: LabelledRows, last_step: Tensor, batch_size: int) -> LabelledRows:
+    """The rows labelled by the reference model, or if its run is gone, by the export's float32 step."""
+    try:
+        source = source_run(export)[0]
+    except EexitError:
+        logger.warning(
+            "The exported run cannot be found, so agreement is measured with the export's own last step."
+        )
+        return with_answers(rows, last_step)
+    return with_reference(load_model(source, "cpu"), rows, "test", batch_size)
+
+
 def source_test_rows(export: Run) -> LabelledRows:
-    """The test rows of the run that an export was made from, if that is still where it was."""
+    source, options = source_run(export)
+    stored = read_outputs(source.folder / LOGITS)[0]
+    return StoredRoles(source, stored, DataSettings(**options["data"])).role("test")
+
+
+def source_run(export: Run) -> tuple[Run, dict[str, Any]]:
+    """The run that an export was made from, if that is still where it was, and the export's options."""
     try:
         options = Origin.model_validate(read_json(export.folder / ORIGIN)).options
         source = open_run(options["run"])
@@ -145,6 +179,4 @@ def source_test_rows(export: Run) -> LabelledRows:
         raise EexitError(
             f"{source.folder} is no longer the run that was exported. Give rows with --data.path."
         )
-    return StoredRoles(source, read_outputs(source.folder / LOGITS)[0], DataSettings(**options["data"])).role(
-        "test"
-    )
+    return source, options

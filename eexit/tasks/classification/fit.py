@@ -3,8 +3,9 @@
 import logging
 import math
 import shutil
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from eexit.methods import method_type
 from eexit.methods.search import check_method
 from eexit.methods.settings import MethodSettings
 from eexit.models.adapters import load_backbone
+from eexit.models.backbone import Backbone, ModelSettings
 from eexit.models.flops import FlopsModel, with_latency
 from eexit.models.model import MultiExitModel
 from eexit.models.outputs import exit_outputs, report_truncated
@@ -121,16 +123,24 @@ class ClassifierFit(Fit):
         announce_cpu_pass(self.planned, model, roles.rows["calibration"])
 
     @classmethod
-    def on_data(cls, request: Request, trainers: Trainers) -> "ClassifierFit":
+    def on_data(cls, request: Request, trainers: Trainers) -> Self:
         """Deal the request's data, attach new heads, and keep apart the inputs that the model sees as one."""
         plan_engines(request.engines or (), trainers.device)  # One that cannot run is refused at once.
-        dealt, method = load_roles(request.data), request.method
+        method, backbone, classes = request.method, request.backbone, tuple[str, ...]()
+        if method.follows_model:
+            request = replace(request, model=request.model.updated(keep_head=True))
+        if request.model.keep_head:  # Its labels are those that the data's are matched to.
+            backbone = backbone or load_backbone(request.model)
+            classes = backbone.trained_labels
+        dealt = load_roles(request.data, classes, needs_labels=not method.follows_model)
         logger.info("%s", describe_roles(dealt))
         distributed.check_same(lambda: [rows.keys.tolist() for rows in dealt.rows.values()], "rows")
         method.check_rows(len(dealt.rows["calibration"]))
         torch.manual_seed(request.seed)
-        backbone = request.backbone or load_backbone(request.model)
-        model = MultiExitModel(backbone, request.model, len(dealt.label_names), dealt.columns.kind)
+        backbone = backbone or load_backbone(request.model)
+        model = MultiExitModel(
+            backbone, cls.first_model(request, backbone), len(dealt.label_names), dealt.columns.kind
+        )
         roles, scope = keep_apart(dealt, model, request.data, method.tolerance)
         if roles.label_names != dealt.label_names:
             model = MultiExitModel(backbone, request.model, len(roles.label_names), roles.columns.kind)
@@ -138,6 +148,11 @@ class ClassifierFit(Fit):
         for role in FITTED:
             report_truncated(model.count_truncated(roles.rows[role].inputs), role)
         return cls(request, trainers, model, roles, scope)
+
+    @classmethod
+    def first_model(cls, request: Request, backbone: Backbone) -> ModelSettings:
+        """The settings of the model that is attached before any training."""
+        return request.model
 
     def identity(self) -> dict[str, Any]:
         rows = [(role.keys.tolist(), role.labels.tolist()) for role in (self.job.train, self.job.design)]
@@ -155,9 +170,10 @@ class ClassifierFit(Fit):
         }
 
     def train(self, stage: Stage) -> None:
-        self.features = self.job.run(
-            stage, cache_root(self.request.cache) if self.frozen_backbone else self.scratch
-        )
+        root = cache_root(self.request.cache) if self.frozen_backbone else self.scratch
+        cache = None if stage.trains_backbone else self.job.fill_cache(root, self.scratch)
+        self.job.run(stage, cache)
+        self.features = None if self.model.attention else cache
 
     def outputs_of(self, rows: LabelledRows, name: str) -> ExitOutputs:
         """The final model's logits, from cached features where there are any."""
@@ -184,16 +200,25 @@ class ClassifierFit(Fit):
             else train.select(torch.arange(len(train)) < size)
         )
 
-    def score(self) -> Evidence | None:
-        rows, batch_size = self.roles.rows, self.request.training.eval_batch_size
+    def role_outputs(self) -> dict[str, ExitOutputs]:
+        rows = self.roles.rows
         outputs = {role: self.outputs_of(rows[role], role) for role in ROLES[1:]}
         outputs["train"] = self.outputs_of(self.measured_train_rows(), "train")
+        if self.request.method.needs_timing and self.trainers.is_main:
+            outputs["design"] = with_latency(outputs["design"], self.model, rows["design"].inputs)
+        return outputs
+
+    def complexity(self) -> Complexity:
+        batch_size = self.request.training.eval_batch_size
+        return head_complexity(self.model, self.roles.rows["train"], self.features, batch_size)
+
+    def score(self) -> Evidence | None:
+        outputs = self.role_outputs()
+        rows, batch_size = self.roles.rows, self.request.training.eval_batch_size
         engines = engine_outputs(self.model, self.planned, rows, batch_size, self.job.flops)
         if not self.trainers.is_main:
             return None
-        if self.request.method.max_latency is not None:
-            outputs["design"] = with_latency(outputs["design"], self.model, rows["design"].inputs)
-        complexity = head_complexity(self.model, rows["train"], self.features, batch_size)
+        complexity = self.complexity()
         shutil.rmtree(self.scratch, ignore_errors=True)
         seen = {
             role: seen_in(main_rows(each))

@@ -28,13 +28,15 @@ def clusters_of(*roles: LabelledRows) -> Tensor:
     return torch.cat([torch.empty(0, dtype=torch.int64), *found]).unique()
 
 
-def fresh_roles(run: Run, data: DataSettings) -> Roles:
+def fresh_roles(run: Run, data: DataSettings, follows_model: bool) -> Roles:
     """The calibration rows that `data` offers a finished run, and its test rows if it names any."""
     columns = run.columns
     # Rows that support a claim must name their clusters, if the run's did.
     data = replace(data, cluster_column=data.cluster_column or columns.cluster)
     roles = ["calibration", "test"] if data.test else ["calibration"]
-    return load_fresh(data, run.label_names, columns, roles, set(run.hashes.clusters.tolist()))
+    return load_fresh(
+        data, run.label_names, columns, roles, set(run.hashes.clusters.tolist()), not follows_model
+    )
 
 
 def fitted_roles(run: Run) -> Roles | None:
@@ -76,8 +78,11 @@ class StoredRoles:
         self.stored = stored
         self.settings = data_of(run, moved)
         try:
-            recalibrated = run.origin.command == "recalibrate"
-            self.roles = fresh_roles(run, self.settings) if recalibrated else load_roles(self.settings)
+            if run.origin.command == "recalibrate":
+                self.roles = fresh_roles(run, self.settings, run.rule.follows_model)
+            else:
+                classes = run.label_names if run.description.get("keep_head") else ()
+                self.roles = load_roles(self.settings, classes, not run.rule.follows_model)
         except (EexitError, OSError) as error:
             raise EexitError(
                 f"The run's data cannot be read: {error} If it has moved, correct its path in "
@@ -109,12 +114,19 @@ class StoredRoles:
         for rows in filter(None, [*self.roles.rows.values(), self.roles.test_by_row]):
             labels = (in_run[label] for label in rows.labels.tolist())
             inputs.update(zip(zip(rows.keys.tolist(), labels, strict=True), rows.inputs, strict=True))
-        wanted = list(zip(stored.rows.keys.tolist(), stored.labels.tolist(), strict=True))
+        given = stored.labels if stored.truths is None else stored.truths
+        wanted = list(zip(stored.rows.keys.tolist(), given.tolist(), strict=True))
         if name not in self.roles.rows or not inputs.keys() >= set(wanted):
             raise self.changed(name)
         found, origin = [inputs[row] for row in wanted], self.roles.rows[name].origin
         return LabelledRows(
-            found, stored.labels, stored.rows.keys, origin, stored.rows.groups, marks=stored.marks
+            found,
+            stored.labels,
+            stored.rows.keys,
+            origin,
+            stored.rows.groups,
+            marks=stored.marks,
+            truths=stored.truths,
         )
 
     def held_out(self) -> dict[str, LabelledRows]:
@@ -123,7 +135,7 @@ class StoredRoles:
 
 def other_rows(run: Run, data: DataSettings) -> LabelledRows:
     """The test rows that `data` offers a finished run."""
-    roles = load_fresh(data, run.label_names, run.columns, ["test"])
+    roles = load_fresh(data, run.label_names, run.columns, ["test"], needs_labels=not run.rule.follows_model)
     rows = roles.rows["test"]
     logger.info("%s", "\n".join([f"Measuring on {len(rows)} rows of {rows.origin}.", *roles.notices]))
     return with_all_rows(rows, roles.test_by_row)

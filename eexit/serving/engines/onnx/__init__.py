@@ -102,7 +102,10 @@ class OnnxEngine(Engine):
         return [1] * len(tokens) if self.kind == "image" else [len(encoding) for encoding in tokens]
 
     def first_costs(self, tokens: Sequence[Any]) -> ArrayLike:
-        return self.reference["backbone_costs"][self.lengths(tokens), 0]
+        stored = self.reference  # As `Costs.sizes`.
+        return (stored["backbone_costs"][:, 0] if stored["depths"][0] else stored["full_costs"])[
+            self.lengths(tokens)
+        ]
 
     @cached_property
     def most_padding(self) -> int:

@@ -1,0 +1,211 @@
+"""`speedup` and kept heads, against transformers' pipelines and timm on tiny classifiers."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+
+import eexit
+from eexit.cli import main
+from eexit.errors import EexitError
+from eexit.models import ModelSettings, MultiExitModel, storage
+from eexit.models.adapters import load_backbone
+from eexit.models.flops import FlopsModel, count
+from tests import tiny
+
+QUICK = {"trainer": {"max_epochs": 2, "enable_progress_bar": False, "logger": False}, "head_lr": 0.02}
+ROWS = tiny.sentences(1500, seed=3)
+TEXTS, FRESH = [text for text, _ in ROWS[:1000]], [text for text, _ in ROWS[1000:]]
+
+
+def library_probabilities(family, folder, inputs):
+    if family == "timm":
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        with torch.no_grad():
+            return model(torch.stack([transform(image) for image in inputs])).softmax(-1)
+    is_text = family in tiny.TEXT_FAMILIES
+    pipeline = transformers.pipeline(f"{'text' if is_text else 'image'}-classification", folder, device="cpu")
+    given = [
+        dict(zip(("text", "text_pair"), row, strict=True)) if isinstance(row, tuple) else row
+        for row in inputs
+    ]
+    options = {"truncation": True, "max_length": 94} if is_text else {}
+    names = pipeline.model.config.id2label.values()
+    scores = [
+        {each["label"]: each["score"] for each in row} for row in pipeline(given, top_k=len(names), **options)
+    ]
+    return torch.tensor([[row[name] for name in names] for row in scores])
+
+
+def kept(folder, kind, **options):
+    settings = ModelSettings(str(folder), keep_head=True, **options)
+    backbone = load_backbone(settings)
+    return MultiExitModel(backbone, settings, len(backbone.trained_labels), kind).eval()
+
+
+@pytest.mark.parametrize("family", tiny.TEXT_FAMILIES + tiny.IMAGE_FAMILIES)
+def test_the_last_exit_is_the_librarys_classifier(family, checkpoint, tmp_path):
+    folder = checkpoint(family)
+    if family in tiny.TEXT_FAMILIES:
+        model = kept(folder, "text", max_length=94, exits=[0, 2], pooling="tokens")
+        inputs = [*TEXTS[:3], "the cat " * 90, ("a fig", "the red owl")]
+    else:
+        model = kept(folder, "image", exits=[0, 2], pooling="tokens")
+        pixels = np.random.default_rng(0).integers(256, size=(3, 23, 31, 3), dtype=np.uint8)
+        inputs = list(map(Image.fromarray, pixels))
+    expected = library_probabilities(family, folder, inputs)
+    (tmp_path / "tokenizer.json").write_text(storage.tokenizer_json(model.backbone) or "")
+    description = json.loads(json.dumps(storage.describe(model)))
+    restored = storage.restore(description, storage.weights(model), tmp_path / "tokenizer.json", None)
+    # transformers resamples with torchvision, and a run with Pillow. Their pixels differ by a step or so.
+    tolerance = 1e-2 if family in ("vit", "dinov2") else 1e-5
+    with torch.no_grad():
+        found = restored(restored.prepare(inputs))[:, -1].softmax(-1)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+    torch.testing.assert_close(restored.reference(inputs).softmax(-1), expected, atol=1e-5, rtol=0)
+
+    row = model.prepare(inputs[:1])
+    costs = FlopsModel(model).costs(model.lengths(inputs[:1]))
+    spent = costs.spent((0, 1, 2), torch.tensor([2]))
+    with torch.no_grad():
+        assert spent == count(lambda: model(row))
+        assert costs.full == pytest.approx(count(lambda: model.backbone.classify(row)), rel=0.02)
+    assert (costs.backbone[0, -1] < 0.9 * costs.full) == (family != "dinov2")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"problem_type": "multi_label_classification"}, "a multi-label classifier"),
+        ({"problem_type": "regression"}, "a regression model"),
+        ({"id2label": {"0": "score"}}, "a regression model"),
+        ({"architectures": ["BertForTokenClassification"]}, "a token classifier"),
+        ({"architectures": ["BertModel"]}, "no classifier's head"),
+    ],
+)
+def test_other_kinds_of_checkpoint_are_refused_by_name(changes, named, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("bert"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(EexitError, match=named):
+        eexit.speedup(tmp_path / "run", TEXTS, folder)
+
+
+@pytest.fixture(scope="module")
+def run(trained_classifier, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("speedup")
+    (folder / "logs.txt").write_text("\n".join(TEXTS))
+    options = ["--agreement", "0.9", "--trainer.max_epochs", "3", "--training.head_lr", "0.02"]
+    assert (
+        main(
+            [
+                "speedup",
+                str(trained_classifier),
+                str(folder / "logs.txt"),
+                "--out",
+                str(folder / "run"),
+                *options,
+            ]
+        )
+        == 0
+    )
+    return eexit.open_run(folder / "run")
+
+
+@pytest.fixture(scope="module")
+def answers(trained_classifier):
+    """The pipeline's label for each fresh text."""
+    pipeline = transformers.pipeline("text-classification", trained_classifier, device="cpu")
+    return [each["label"] for each in pipeline(FRESH, batch_size=100)]
+
+
+def agreement(predictions, answers):
+    return np.mean([each.label == answer for each, answer in zip(predictions, answers, strict=True)])
+
+
+def test_lines_without_labels_give_a_cheaper_model_that_agrees(run, answers):
+    predictions = eexit.load(run)(FRESH)
+    assert run.certificate.certified and "at least 90% of rows" in run.certificate.statement
+    assert sum(len(keys) for keys in run.hashes.keys.values()) == len(TEXTS)
+    assert agreement(predictions, answers) >= 0.9
+    assert np.mean([each.exit for each in predictions]) < tiny.BLOCKS / 2
+    assert run.metrics.accuracy is None and not run.certificate.bounds
+    assert run.certificate.details["search"]["heads"].keys() == {"fixed", "tokens"}
+    assert "ms a row" in str(run) and "Agreement by class" in (run.folder / "report.html").read_text()
+    assert not list(run.folder.rglob("*.features"))
+    assert eexit.evaluate(run).agreement == run.metrics.agreement
+
+
+def test_rows_with_labels_give_both_accuracies(run, answers):
+    truths = [label if row % 2 else None for row, (_, label) in enumerate(ROWS[1000:])]
+    metrics = eexit.evaluate(run, pd.DataFrame({"text": FRESH, "label": truths}))
+    predictions = eexit.load(run)(FRESH)
+    assert metrics.agreement == pytest.approx(agreement(predictions, answers))
+    assert metrics.n_labelled == 250
+    assert metrics.accuracy == pytest.approx(agreement(predictions[1::2], truths[1::2]))
+    assert metrics.reference_accuracy == pytest.approx(np.mean(np.array(answers[1::2]) == truths[1::2]))
+    for name, figures in metrics.classes.items():
+        own = [
+            each.label == name for each, answer in zip(predictions, answers, strict=True) if answer == name
+        ]
+        assert figures == pytest.approx({"n_test": len(own), "agreement": np.mean(own)})
+
+
+def test_recalibration_needs_no_labels_and_takes_classes(run, answers, tmp_path):
+    fresh = pd.DataFrame({"text": FRESH})
+    new = eexit.recalibrate(run, fresh, tmp_path / "new", agreement=0.95, classes=["fruit"], choose_by="time")
+    assert new.certificate.details["class_rows"] == {"fruit": answers.count("fruit")}
+    assert new.certificate.reference == run.certificate.reference
+    assert agreement(eexit.load(new)(FRESH), answers) >= 0.95
+    with pytest.raises(EexitError, match="trained on the answers of"):
+        eexit.recalibrate(
+            run, pd.DataFrame(ROWS[1000:], columns=["text", "label"]), tmp_path / "sets", alpha=0.2
+        )
+    with pytest.raises(EexitError, match="needs at least 2,995"):
+        eexit.recalibrate(run, fresh, tmp_path / "strict", agreement=0.999)
+
+
+def test_an_int8_export_ends_in_float32_and_is_measured_against_the_model(run, answers, tmp_path):
+    predictor = eexit.export(run, tmp_path / "export", int8=True)
+    export = eexit.open_run(tmp_path / "export", or_export=True)
+    assert [stage["blocks"] for stage in export.description["stages"]][-2:] == [tiny.BLOCKS, 2 * tiny.BLOCKS]
+    assert export.certificate.certified and "ms a row" in str(export)
+    found = agreement(predictor(FRESH), answers)
+    assert found >= 0.9
+    assert eexit.evaluate(export, pd.DataFrame({"text": FRESH})).agreement == pytest.approx(found)
+
+
+def test_fit_keeps_a_head_and_matches_the_datas_labels_to_it(trained_classifier, answers, tmp_path):
+    frame = pd.DataFrame([(text, label.upper()) for text, label in ROWS[:1000]], columns=["text", "label"])
+    run = eexit.fit(tmp_path / "run", frame, trained_classifier, method="last_exit", keep_head=True, **QUICK)
+    assert run.label_names == tuple(tiny.CLASSIFIER_LABELS)
+    assert [each.label for each in eexit.load(run)(FRESH)] == answers
+    fresh = pd.DataFrame(ROWS[1000:], columns=["text", "label"])
+    lossy = eexit.recalibrate(run, fresh, tmp_path / "loss", max_accuracy_loss=0.05)
+    assert "at most 0.05 below" in lossy.certificate.statement
+    metrics = eexit.evaluate(lossy, fresh)
+    assert metrics.reference_accuracy - metrics.accuracy <= 0.05 and metrics.flops_fraction < 0.7
+    with pytest.raises(EexitError, match="'tree', and the head that is to be kept"):
+        eexit.fit(tmp_path / "other", frame.replace("FRUIT", "tree"), trained_classifier, keep_head=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"agreement": 0.99}, "needs at least 299"),
+        ({"agreement": 0.9, "classes": ["tree"]}, "--classes names 'tree'"),
+        ({"agreement": 0.9, "regime": "joint"}, "would change the model"),
+        ({"max_accuracy_loss": 0.1}, "needs rows with the model's labels"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_training(options, message, trained_classifier, tmp_path):
+    with pytest.raises(EexitError, match=message):
+        eexit.speedup(tmp_path / "run", TEXTS, trained_classifier, **options)
+    assert not (tmp_path / "run").exists()
