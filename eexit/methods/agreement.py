@@ -141,6 +141,9 @@ def fit_gate(previous: Tensor | None, logits: Tensor, labels: Tensor) -> Gate:
     """
     logits = logits.float().clamp(min=LEAST_LOGIT)
     parts = torch.stack([logits, torch.zeros_like(logits) if previous is None else previous], -1)
+    parts = parts - parts.mean(1, keepdim=True)
+    scales = parts.abs().mean((0, 1)).clamp(min=1e-6)  # The fit then works alike on logits of any size.
+    parts = parts / scales
 
     def loss(values: Any) -> tuple[float, Any]:
         weights = torch.tensor(values, dtype=torch.float32, requires_grad=True)
@@ -150,7 +153,8 @@ def fit_gate(previous: Tensor | None, logits: Tensor, labels: Tensor) -> Gate:
             )
         return value.item(), torch.autograd.grad(value, weights)[0].double().numpy()
 
-    weight, carry = minimize(loss, [1.0, 0.0], jac=True, bounds=[(1e-3, 1e3), (0.0, 1e3)]).x
+    best = minimize(loss, [1.0, 0.0], jac=True, bounds=[(1e-3, 1e3), (0.0, 1e3)]).x
+    weight, carry = best / scales.numpy()
     return Gate(carry=carry, weight=weight)
 
 
@@ -264,12 +268,18 @@ class Agreement(Method):
         """Drop the exit that saves least, until each one left saves `LEAST_GAIN`.
 
         The threshold is held fixed. It rests on a few rows, so a search that moved it would follow noise.
+        Instead a row that leaves is charged for its chance of disagreeing, at the price that the threshold
+        sets: the gates let a row go where the saving exceeds exp(threshold) times its odds of that.
         """
         confidences, scores = self.confidences_and_scores(design)
-        leaves = confidences > self.likely_threshold(scores, design, n_calibration)
+        threshold = self.likely_threshold(scores, design, n_calibration)
+        leaves, offsets = confidences > threshold, torch.tensor([gate.offset for gate in self.gates])
+        charges = (threshold + (offsets - confidences).sigmoid().log()).exp()
 
         def cost(kept: list[int]) -> float:
-            return cost_of(leaves[:, kept], [self.schedule[place] for place in (*kept, -1)], costs)
+            taken = leaves[:, kept] & (leaves[:, kept].cumsum(1) == 1)
+            spent = cost_of(taken, [self.schedule[place] for place in (*kept, -1)], costs)
+            return spent + float(charges[:, kept][taken].sum()) / len(taken)
 
         kept = list(range(len(self.gates)))
         while kept:

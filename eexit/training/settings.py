@@ -1,6 +1,6 @@
 """The `--training.*` options, and the three regimes as lists of stages. A stage is one `Trainer.fit`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -60,7 +60,7 @@ class TrainingSettings(Settings):
     freeze_batch_norm: bool = False
     compile: bool = False
     workers: int = 0
-    token_cache_gib: float = 8.0
+    token_cache_gib: float = field(default=8.0, kw_only=True)
 
     def check(self) -> None:
         for name in ("batch_size", "eval_batch_size", "head_lr", "backbone_lr", "patience", "head_epochs"):

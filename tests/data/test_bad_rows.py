@@ -134,7 +134,11 @@ def test_joined_labels_are_classes_on_request_and_for_the_run_that_has_them(tabl
 def test_a_run_from_before_the_option_reads_its_joined_labels_again(table):
     data = {"path": table("a.csv", labels=["a", "b", "a;b"])}
     run = SimpleNamespace(
-        folder=Path("run"), config={}, origin=SimpleNamespace(command="fit", options={"data": data})
+        folder=Path("run"),
+        config={},
+        origin=SimpleNamespace(command="fit", options={"data": data}),
+        description={},
+        rule=SimpleNamespace(follows_model=False),
     )
     assert StoredRoles(run, {}).settings.literal_labels
     data["literal_labels"] = False

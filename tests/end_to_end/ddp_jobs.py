@@ -59,6 +59,7 @@ def fit(job):
         eexit.DataSettings(**job["data"] | (job.get("other_data", {}) if rank() else {})),
         eexit.ModelSettings(**job["model"]),
         eexit.TrainingSettings(**job["training"]),
+        job.get("method"),
         trainer=trainer | job["trainer"] | {"callbacks": callbacks},
         cache=f"{out}-cache",
     )

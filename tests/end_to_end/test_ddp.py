@@ -45,7 +45,7 @@ def without_dropout(source, folder):
 
 
 @pytest.fixture(scope="module")
-def runs(fit_text, checkpoint, role_files, tmp_path_factory):
+def runs(fit_text, checkpoint, trained_classifier, role_files, tmp_path_factory):
     root = tmp_path_factory.mktemp("ddp")
     trained = {"frozen": TRAINING, "joint": TRAINING | {"regime": "joint"}}
     for name, training in trained.items():
@@ -75,6 +75,12 @@ def runs(fit_text, checkpoint, role_files, tmp_path_factory):
             "training": {"batch_size": 8, "head_lr": 0.01},
             "model": {"pooling": "attention", "dropout": 0},
         }
+        if processes < 4:
+            jobs["speedup"] = {
+                "training": TRAINING,
+                "model": {"backbone": str(trained_classifier), "pooling": "auto"},
+                "method": {"agreement": 0.9},
+            }
         if processes == 2:
             jobs["failing"] = {"data": few, "training": {}, "fails": True}
             jobs["unlike"] = {"training": {}, "other_data": {"test_rows": 50}, "fails": True}
@@ -140,6 +146,15 @@ def test_a_frozen_backbone_gets_the_same_heads_on_any_number_of_processes(runs, 
     one, many = (load_file(runs / str(count) / job / "weights.safetensors") for count in (1, processes))
     torch.testing.assert_close(many, one, atol=1e-5 if job == "recipe" else 1e-3, rtol=1e-3)
     assert read(runs / str(processes) / f"{job}.0")["steps"] == steps
+
+
+def test_speedup_gives_the_same_run_on_two_processes(runs):
+    one, two = (eexit.open_run(runs / str(count) / "speedup") for count in (1, 2))
+    assert two.certificate.certified and two.certificate.threshold == pytest.approx(one.certificate.threshold)
+    assert (two.metrics.agreement, two.metrics.exit_counts) == (
+        one.metrics.agreement,
+        one.metrics.exit_counts,
+    )
 
 
 def test_after_a_fit_every_process_has_the_run_and_any_may_work_alone(runs):
