@@ -7,7 +7,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -140,7 +140,9 @@ TRUE_FLOAT32 = TrueFloat32()
 @contextmanager
 def serving(device: torch.device) -> Iterator[None]:
     """True float32 with no gradients, whatever autocast, TF32 or bf16 shortcuts the caller has on."""
-    with TRUE_FLOAT32, torch.no_grad(), torch.autocast(device.type, enabled=False):
+    casting = torch.is_autocast_enabled(device.type)  # Entering autocast is slow, even to turn it off.
+    uncast = torch.autocast(device.type, enabled=False) if casting else nullcontext()
+    with TRUE_FLOAT32, torch.no_grad(), uncast:
         yield
 
 

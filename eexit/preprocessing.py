@@ -91,6 +91,10 @@ class TextPreprocessor:
 
     def arrays(self, encodings: Sequence[Encoding]) -> Arrays:
         """Padded on the right. The encodings stay as they are, so they can join other batches."""
+        if len(encodings) == 1:  # There is nothing to pad, and each call to numpy counts.
+            [one] = encodings
+            ids, type_ids, real = np.array([[one.ids], [one.type_ids], [[1] * len(one)]], dtype=np.int64)
+            return {"input_ids": ids, "token_type_ids": type_ids, "attention_mask": real}
         lengths = np.array([len(encoding) for encoding in encodings])
         real = np.arange(lengths.max()) < lengths[:, None]
         ids = np.full(real.shape, self.spec.pad_id, dtype=np.int64)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from eexit.config import Settings
 from eexit.errors import EexitError
+from eexit.serving.predictor import check_threads
 
 EXPORTED = {"onnx": False, "onnx-int8": True}
 """The engines that exist only as exports, and whether each is in int8."""
@@ -21,6 +22,9 @@ class BenchSettings(Settings):
         rows: Rows timed at each batch size; by default 8 batches on a CPU and 64 on a GPU, and at least 64.
         repeats: Passes over those rows, after a warm-up.
         device: Where the model runs.
+        threads: The threads that compute on the CPU; by default as many as torch has.
+        outside: Also time what needs no eexit: the plain model in ONNX Runtime, and for texts with labels a
+            TF-IDF regression.
         replay: Time random weights of this shape, with nothing downloaded: bert-base, vit-large or tiny.
         depths: For a replay, the share of rows that stop after each block, such as {3: 0.7, 12: 0.3}. By
             default those of RUN, if one is given.
@@ -37,12 +41,15 @@ class BenchSettings(Settings):
     depths: dict[int, float] | None = None
     flops_fraction: float | None = None
     max_new_tokens: int | None = None
+    threads: int = 0
+    outside: bool = True
 
     def __post_init__(self) -> None:
         self.device = str(self.device)  # It may be a torch.device.
         super().__post_init__()
 
     def check(self) -> None:
+        check_threads(self.threads)
         limits = [("rows", self.rows, 1, MOST_ROWS), ("repeats", self.repeats, 2, MOST_REPEATS)]
         limits += [("batch_size", size, 1, MOST_ROWS) for size in self.batch_sizes([])]
         for name, value, low, high in limits:

@@ -4,17 +4,19 @@ import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from eexit.bench import EXPORTED, BenchSettings, contestants, timing
-from eexit.bench.contestants import Contestant, Entry, RowWindow
+from eexit.bench import EXPORTED, BenchSettings, baselines, contestants, timing
+from eexit.bench.baselines import ONNX_RUNTIME, PLAIN, SCIKIT_LEARN, TF_IDF
+from eexit.bench.contestants import Contestant, Entry, Labels, RowWindow
 from eexit.bench.timing import CONFIDENCE, TimeEstimate, Timings, peak_bytes, show
 from eexit.bench.workloads import Workload
+from eexit.conformal.scores import UNSEEN
 from eexit.errors import EexitError
 from eexit.models.flops import FlopsModel
 from eexit.report.summary import printable
@@ -26,10 +28,11 @@ from eexit.tasks.classification.engines import plan_engine
 logger = logging.getLogger("eexit")
 
 DEFAULT_BATCH_SIZES = [1, 32]
-LEAST_ROWS, MEMORY_CALLS = 64, 2
+LEAST_ROWS, MEMORY_CALLS, REFERENCE_BATCH = 64, 2, 8
 EARLY_EXIT, FULL, CUT, NO_EXIT = "early exit", "full model", "cut at one exit", "no row exits"
 STOCK, DROPPING, PREPROCESSING = "stock model", "dropping rows", "preprocessing"
 QUALITY = ("n_test", "coverage", "set_size")
+PLAIN_INT8 = (ONNX_RUNTIME, PLAIN["int8"])
 
 Key = tuple[str, str]
 """An engine, and a way to use it."""
@@ -67,6 +70,7 @@ class Race:
     """One batch size."""
 
     workload: Workload
+    labels: Sequence[str]
     flops: FlopsModel
     turns: list[RowWindow]
     batch_size: int
@@ -75,15 +79,35 @@ class Race:
     def inputs(self) -> list[Any]:
         return [value for turn in self.turns for value in turn.inputs]
 
+    @cached_property
+    def targets(self) -> dict[str, Labels]:
+        """What the answers on these rows are compared with, by the name of the resulting share."""
+        workload, targets = self.workload, {}
+        if workload.follows_model:
+            inputs, size = self.inputs, REFERENCE_BATCH
+            parts = [workload.model.reference(inputs[at : at + size]) for at in range(0, len(inputs), size)]
+            targets["agreement"] = torch.cat(parts).argmax(-1).numpy()
+        if workload.truths is not None:
+            targets["accuracy"] = np.resize(workload.truths.numpy(), len(self.inputs))
+        return {name: labels for name, labels in targets.items() if (labels != UNSEEN).any()}
+
+    def quality(self, found: Sequence[Labels | None]) -> dict[str, float]:
+        """From a contestant's labels in each turn."""
+        if not (parts := [part for part in found if part is not None]):
+            return {}
+        labels = np.concatenate(parts)
+        return {name: float((labels == each)[each != UNSEEN].mean()) for name, each in self.targets.items()}
+
     def answers(self, entry: Entry) -> list[Prediction]:
         return [each for turn in self.turns for each in entry.early_exit(turn, self.batch_size)]
 
     def flops_fraction(self, schedule: Sequence[int], depths: Sequence[int]) -> float:
+        """A row that ran more blocks than the model has took the whole of a second pass."""
         model = self.workload.model
-        costs, exits = (
-            self.flops.costs(model.lengths(self.inputs)),
-            [model.depths.index(each) for each in depths],
-        )
+        costs = self.flops.costs(model.lengths(self.inputs))
+        if max(depths) > model.depths[-1]:
+            costs, schedule = costs.with_second_pass(), [*schedule, len(model.depths)]
+        exits = [costs.depths.index(each) for each in depths]
         return float(costs.spent(schedule, torch.tensor(exits)).sum() / costs.full.sum())
 
     def describe(
@@ -91,7 +115,9 @@ class Race:
     ) -> dict[Key, Any]:
         """What each of the engine's contestants computes."""
         last, depths = self.workload.model.depths[entry.schedule[-1]], [each.exit for each in answers]
-        cut = nearest(self.workload.model.depths, depths)
+        cut, n_blocks = nearest(self.workload.model.depths, depths), self.workload.model.backbone.n_blocks
+        shortened = self.workload.model.settings.keep_head  # Its last block computes one token.
+        full = self.flops_fraction([], [n_blocks] * len(depths)) if shortened else 1.0
         return {
             (name, EARLY_EXIT): {
                 "flops_fraction": self.flops_fraction(entry.schedule, depths),
@@ -99,15 +125,21 @@ class Race:
                     np.mean([one.set == other.set for one, other in zip(answers, eager, strict=True)])
                 ),
             }
-            | {key: entry.metrics[key] for key in QUALITY if key in entry.metrics},
-            (name, FULL): {"flops_fraction": 1.0, "blocks": self.workload.model.backbone.n_blocks},
+            | {key: entry.metrics[key] for key in QUALITY if key in entry.metrics}
+            | ({"test_agreement": entry.metrics["agreement"]} if "agreement" in entry.metrics else {}),
+            (name, FULL): {"flops_fraction": full, "blocks": n_blocks},
             (name, CUT): {"flops_fraction": self.flops_fraction([], [cut] * len(depths)), "blocks": cut},
             (name, NO_EXIT): {"flops_fraction": self.flops_fraction(entry.schedule, [last] * len(depths))},
         }
 
     def measure(self, racers: Mapping[Key, Contestant], repeats: int) -> dict[Key, dict[str, Any]]:
         device, keys = self.workload.model.device, {str(key): key for key in racers}
-        bound = {name: partial(call_with, racers[key], self.batch_size) for name, key in keys.items()}
+        found: dict[Key, dict[int, Labels | None]] = {key: {} for key in racers}
+
+        def call(key: Key, rows: RowWindow) -> None:
+            found[key][id(rows)] = racers[key](rows, self.batch_size)
+
+        bound = {name: partial(call, key) for name, key in keys.items()}
         peaks = {}
         for name, racer in bound.items():
             for turn in self.turns if device.type != "cpu" else [first_batch(self.turns[0], self.batch_size)]:
@@ -119,7 +151,13 @@ class Race:
             keys[name]: times for name, times in timing.take_turns(bound, self.turns, repeats, device).items()
         }
         return {
-            key: {
+            key: self.quality([found[key][id(turn)] for turn in self.turns])
+            | (
+                {"speedup_over_plain_int8": timing.ratio(seconds[PLAIN_INT8], times)}
+                if PLAIN_INT8 in seconds
+                else {}
+            )
+            | {
                 "time_fraction": timing.ratio(
                     times, seconds.get((key[0], FULL), seconds[DEFAULT_ENGINE, FULL])
                 ),
@@ -136,10 +174,6 @@ class Race:
             }
             for key, times in seconds.items()
         }
-
-
-def call_with(racer: Contestant, batch_size: int, rows: RowWindow) -> Any:
-    return racer(rows, batch_size)
 
 
 def first_batch(rows: RowWindow, size: int) -> RowWindow:
@@ -160,11 +194,14 @@ def bench_classifier(workload: Workload, labels: Sequence[str], settings: BenchS
             else contestants.torch_entry(workload, engine_type(name), labels)
             for name in dict.fromkeys([DEFAULT_ENGINE, *settings.engines])
         }
+        outside = dict(outside_lines(workload, Path(scratch))) if settings.outside else {}
         flops, plain = FlopsModel(model), dict[tuple[str, int], Contestant]()
         for size in settings.batch_sizes(DEFAULT_BATCH_SIZES):
             logger.info("Timing batch size %d.", size)
-            race = Race(workload, flops, calls(workload, rows_for(settings, size, device), size), size)
-            results.append(run_race(race, entries, plain, settings.repeats))
+            race = Race(
+                workload, labels, flops, calls(workload, rows_for(settings, size, device), size), size
+            )
+            results.append(run_race(race, entries, outside, plain, settings.repeats))
     return Timings(
         kind="classifier",
         workload=workload.title,
@@ -174,8 +211,32 @@ def bench_classifier(workload: Workload, labels: Sequence[str], settings: BenchS
     )
 
 
+class Outsider(NamedTuple):
+    """A contestant that is no engine of eexit's."""
+
+    precision: str
+    flops_fraction: float | None
+    racer: Contestant
+
+
+def outside_lines(workload: Workload, scratch: Path) -> Iterator[tuple[Key, Outsider]]:
+    """The plain model is timed only on the CPU, which is where ONNX Runtime runs here."""
+    model = workload.model
+    if model.device.type == "cpu":
+        full = contestants.one_exit(model, model.backbone.n_blocks)
+        for precision, racer in baselines.plain_onnx(full, scratch, torch.get_num_threads()):
+            yield (ONNX_RUNTIME, PLAIN[precision]), Outsider(precision, 1.0, racer)
+    rows = None if model.kind == "image" else workload.train_rows()
+    if rows and (regression := baselines.tf_idf(rows.inputs, rows.labels.numpy())):
+        yield (SCIKIT_LEARN, TF_IDF), Outsider("float64", None, regression)
+
+
 def run_race(
-    race: Race, entries: Mapping[str, Entry], plain: dict[tuple[str, int], Contestant], repeats: int
+    race: Race,
+    entries: Mapping[str, Entry],
+    outside: Mapping[Key, Outsider],
+    plain: dict[tuple[str, int], Contestant],
+    repeats: int,
 ) -> dict[str, Any]:
     """`plain` keeps each engine's one-exit models, which are slow to build."""
     model, answers = race.workload.model, {name: race.answers(entry) for name, entry in entries.items()}
@@ -183,7 +244,10 @@ def run_race(
     racers: dict[Key, Contestant] = {}
     for name, entry in entries.items():
         facts |= race.describe(name, entry, answers[name], answers[DEFAULT_ENGINE])
-        racers |= {(name, EARLY_EXIT): entry.early_exit, (name, NO_EXIT): entry.no_exit}
+        racers |= {
+            (name, EARLY_EXIT): contestants.numbered(entry.early_exit, race.labels),
+            (name, NO_EXIT): entry.no_exit,
+        }
         for way in (FULL, CUT):
             if (built := (name, facts[name, way]["blocks"])) not in plain:
                 plain[built] = entry.with_one_exit(built[1])
@@ -192,19 +256,26 @@ def run_race(
         STOCK: (1.0, partial(contestants.stock, contestants.one_exit(model, model.backbone.n_blocks))),
         DROPPING: (
             facts[DEFAULT_ENGINE, EARLY_EXIT]["flops_fraction"],
-            partial(contestants.dropping, model, entries[DEFAULT_ENGINE].early_exit),
+            partial(contestants.dropping, model, racers[DEFAULT_ENGINE, EARLY_EXIT]),
         ),
         PREPROCESSING: (0.0, partial(contestants.preprocessing, model)),
     }
     for way, (fraction, racer) in shared.items():
         facts[DEFAULT_ENGINE, way], racers[DEFAULT_ENGINE, way] = {"flops_fraction": fraction}, racer
+    for key, each in outside.items():
+        facts[key] = {"precision": each.precision, "flops_fraction": each.flops_fraction}
+        racers[key] = each.racer
     measured = race.measure(racers, repeats)
+    if model.depths[-1] < model.backbone.n_blocks:  # The whole model has no trained head.
+        for key in (key for key in measured if key[1] in (FULL, STOCK, *PLAIN.values())):
+            measured[key].pop("accuracy", None)
     return {
         "batch_size": race.batch_size,
         "rows": len(race.inputs),
         "rows_per_call": len(race.turns[0].inputs),
         "contestants": [
-            {"engine": name, "precision": entries[name].precision, "name": way}
+            {"engine": name, "name": way}
+            | ({"precision": entries[name].precision} if name in entries else {})
             | facts[name, way]
             | measured[name, way]
             for name, way in facts
@@ -212,23 +283,31 @@ def run_race(
     }
 
 
-COLUMNS = ("engine", "", "FLOPs", "time / full", "median ms", "p95 ms", "rows / s", "peak MiB")
+COLUMNS = ("FLOPs", "time / full", "median ms", "p95 ms", "rows / s", "peak MiB")
+SHARES = ("agreement", "accuracy")
 KEY = (
     f"Brackets hold {CONFIDENCE:.0%} intervals for timing noise on these rows. Time is over the engine's "
     "full model.\nThe median and p95 are of one call. Peak memory is what a call adds to the loaded models."
+    "\nAgreement and accuracy are on the timed rows alone. --rows adds more."
 )
 
 Row = dict[str, Any]
 
 
-def cells(row: Row) -> list[str]:
+def cells(row: Row, shares: Sequence[str] = ()) -> list[str]:
     name = f"cut at block {row['blocks']}" if row["name"] == CUT else row["name"]
     times = [
         show(row[key], 2 if row[key]["value"] < 10 else 0)
         for key in ("median_ms", "p95_ms", "rows_per_second")
     ]
-    fractions = [f"{row['flops_fraction']:.3f}", show(row["time_fraction"], 3)]
-    return [row["engine"], name, *fractions, *times, f"{row['peak_memory_mib']['value']:.0f}"]
+    figures = ["-" if row.get(key) is None else f"{row[key]:.3f}" for key in (*shares, "flops_fraction")]
+    memory = f"{row['peak_memory_mib']['value']:.0f}"
+    return [row["engine"], name, *figures, show(row["time_fraction"], 3), *times, memory]
+
+
+def table_of(rows: list[Row]) -> list[str]:
+    shares = [name for name in SHARES if any(name in row for row in rows)]
+    return aligned([["engine", "", *shares, *COLUMNS], *(cells(row, shares) for row in rows)])
 
 
 def aligned(table: list[list[str]]) -> list[str]:
@@ -257,14 +336,23 @@ def verdicts(rows: list[Row]) -> Iterator[str]:
         ]
         if engine != DEFAULT_ENGINE:
             parts.append(f"{compared(inverse(ours['speedup_over_eager']))} {DEFAULT_ENGINE}")
+        if "speedup_over_plain_int8" in ours:
+            parts.append(f"{compared(inverse(ours['speedup_over_plain_int8']))} {PLAIN['int8']}")
         yield f"{engine} ({ours['precision']}): {', '.join(parts)}."
+        flops = ours["flops_fraction"] / by_key[engine, FULL]["flops_fraction"]
         yield (
-            f"  Time is FLOPs {ours['time_fraction']['value'] - ours['flops_fraction']:+.3f}. When "
+            f"  Time is FLOPs {ours['time_fraction']['value'] - flops:+.3f}. When "
             f"{NO_EXIT}, it is {by_key[engine, NO_EXIT]['time_fraction']['value']:.2f} of the full model's."
         )
         for rival in (by_key[engine, CUT], by_key[DEFAULT_ENGINE, DROPPING]):
             if rival["rows_per_second"]["low"] > ours["rows_per_second"]["high"]:
                 yield f"  It is SLOWER than the baseline '{cells(rival)[1]}'."
+        if (regression := by_key.get((SCIKIT_LEARN, TF_IDF))) and regression.get("accuracy", 0) >= ours.get(
+            "accuracy", 1
+        ):
+            yield f"  On the timed rows, the {TF_IDF} is at least as accurate."
+        if "test_agreement" in ours:
+            yield f"  Agreement {ours['test_agreement']:.3f} on {ours['n_test']:,} test rows."
         if "coverage" in ours:
             coverage, size, rows_tested = ours["coverage"], ours["set_size"], ours["n_test"]
             yield f"  Coverage {coverage:.3f} and set size {size:.2f} on {rows_tested:,} test rows."
@@ -280,7 +368,7 @@ def as_text(result: dict[str, Any]) -> str:
             "",
             f"Batch size {batch['batch_size']}: {batch['rows']:,} rows, {batch['rows_per_call']:,} a call, "
             f"{result['repeats']} repeats",
-            *aligned([list(COLUMNS), *map(cells, batch["contestants"])]),
+            *table_of(batch["contestants"]),
             *verdicts(batch["contestants"]),
         ]
     return "\n".join([*lines, "", KEY])

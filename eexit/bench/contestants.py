@@ -3,13 +3,15 @@
 import copy
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from eexit.bench.workloads import Workload
 from eexit.conformal.exchangeability import DriftMonitor
@@ -19,8 +21,10 @@ from eexit.inputs import Input, probe_inputs
 from eexit.methods.base import Answer, Rule, State
 from eexit.methods.pathwise import PathwiseRule
 from eexit.models import MultiExitModel
+from eexit.models.backbone import Batch
 from eexit.models.heads import Heads, make_head
 from eexit.models.model import length_batches
+from eexit.preprocessing import Arrays
 from eexit.records import Metrics
 from eexit.serving.engines import Call, Engine, Stopped
 from eexit.serving.engines.eager import EagerEngine
@@ -38,8 +42,9 @@ class RowWindow(NamedTuple):
     groups: list[str] | None
 
 
-Contestant = Callable[[RowWindow, int], Any]
-"""It takes some rows and a batch size."""
+Labels = NDArray[np.int64]
+Contestant = Callable[[RowWindow, int], Labels | None]
+"""It takes some rows and a batch size, and gives each row's best label if it computes one."""
 
 ONE_EXIT = PathwiseRule(schedule=(0,), threshold=0.0)
 
@@ -58,14 +63,17 @@ class Entry:
 
 
 def one_exit(model: MultiExitModel, depth: int) -> MultiExitModel:
-    """The same backbone with one untrained head."""
+    """The same backbone with one head: the model's own at that depth, or else an untrained one."""
+    index = model.depths.index(depth) if depth in model.depths else None
     cut = copy.copy(model)
     cut._modules, cut.depths = dict(model._modules), (depth,)
-    cut.attention = nn.ModuleList()
+    cut.settings = replace(model.settings, keep_head=model.settings.keep_head and depth == model.depths[-1])
+    cut.attention = nn.ModuleList() if index is None else model.attention[index : index + 1]
     with serving(model.device), torch.random.fork_rng(devices=[]):
         width = cut.pooled(model.on_device(probe_inputs(model.kind)))[0].shape[1]
-        head = make_head(model.settings.head, width, model.n_labels, 0.0, model.backbone)
-    cut.heads = Heads([head], [width]).to(model.device).eval().requires_grad_(False)
+        head: Any = make_head(model.settings.head, width, model.n_labels, 0.0, model.backbone)
+    head = head.to(model.device).eval().requires_grad_(False) if index is None else model.heads[index]
+    cut.heads = Heads([head], [width])
     return cut
 
 
@@ -91,6 +99,21 @@ def stopped_rows(
                 raise part.error
             found.append(part)
     return found
+
+
+def best_labels(engine: Engine, policy: Any, rows: RowWindow, size: int) -> Labels:
+    labels = np.empty(len(rows.inputs), np.int64)
+    for part in stopped_rows(engine, policy, rows, size):
+        labels[part.ids] = part.labels
+    return labels
+
+
+def numbered(
+    predictions: Callable[[RowWindow, int], list[Prediction]], names: Sequence[str]
+) -> Callable[[RowWindow, int], Labels]:
+    """The predictor as a contestant."""
+    places = {name: place for place, name in enumerate(names)}
+    return lambda rows, size: np.array([places[each.label] for each in predictions(rows, size)])
 
 
 class NeverStops(Rule):
@@ -122,6 +145,21 @@ def without_stops(rule: Rule) -> Rule:
     return NeverStops(schedule=rule.schedule, rule=rule)
 
 
+def without_exits(engine: OnnxEngine, n_blocks: int) -> OnnxEngine:
+    """An export in which every row takes each test of one pass over the model, and stops at the last."""
+
+    def deciding(graph: Any, stop: bool, values: Arrays) -> Arrays:
+        values = graph(values)
+        values["stop"].fill(stop)
+        return values
+
+    last = sum(depth <= n_blocks for depth in engine.depths) - 1
+    changed: Any = copy.copy(engine)
+    changed.most_padding = engine.most_padding
+    changed.graphs = [partial(deciding, engine.graphs[at], at == last) for at in range(last + 1)]
+    return changed
+
+
 def torch_entry(workload: Workload, kind: type[EagerEngine], labels: Sequence[str]) -> Entry:
     engine, rule, metrics = workload.served(kind)
     return Entry(
@@ -129,8 +167,8 @@ def torch_entry(workload: Workload, kind: type[EagerEngine], labels: Sequence[st
         rule.schedule,
         metrics,
         partial(predict, engine, rule, labels),
-        partial(stopped_rows, engine, without_stops(rule)),
-        lambda depth: partial(stopped_rows, kind(one_exit(workload.model, depth)), ONE_EXIT),
+        partial(best_labels, engine, without_stops(rule)),
+        lambda depth: partial(best_labels, kind(one_exit(workload.model, depth)), ONE_EXIT),
     )
 
 
@@ -139,40 +177,55 @@ def exported_entry(workload: Workload, labels: Sequence[str], int8: bool, scratc
         folder = Path(tempfile.mkdtemp(dir=scratch))
         manifest = write_stages(folder, one_exit(workload.model, depth), (0,), int8)
         stages = OnnxEngine(folder, manifest, torch.get_num_threads())
-        return lambda rows, size: stages.logits(rows.inputs, size)
+        return lambda rows, size: stages.logits(rows.inputs, size)[:, 0].argmax(-1)
 
     graphs, schedule, metrics = workload.exported(Path(tempfile.mkdtemp(dir=scratch)), int8)
     return Entry(
         "int8" if int8 else "float32",
-        schedule,
+        [index for index in schedule if index < len(workload.model.depths)],
         metrics,
         partial(predict, graphs, graphs.policy({}), labels),
-        lambda rows, size: graphs.logits(rows.inputs, size),
+        partial(best_labels, without_exits(graphs, workload.model.backbone.n_blocks), graphs.policy({})),
         with_one_exit,
     )
 
 
-def baseline_batches(model: MultiExitModel, rows: RowWindow, size: int) -> list[RowWindow]:
-    """Baselines are grouped by length too."""
+def in_batches(
+    model: MultiExitModel, best: Callable[[RowWindow], Any], rows: RowWindow, size: int, tokenise: bool
+) -> Labels:
+    """A baseline's labels, in the rows' order. Its batches are grouped by length too.
+
+    With `tokenise`, `best` gets stand-ins for the texts, so that each is tokenised once.
+    """
     if len(rows.inputs) <= size:
-        return [rows]
-    return [
-        RowWindow([rows.inputs[row] for row in ids], rows.groups and [rows.groups[row] for row in ids])
-        for ids in (part.tolist() for part in length_batches(model.lengths(rows.inputs), size))
-    ]
+        return np.asarray(best(rows))
+    tokens = model.tokenised(rows.inputs)
+    inputs, labels = tokens if tokenise else rows.inputs, np.empty(len(tokens), np.int64)
+    for ids in (part.tolist() for part in length_batches(model.lengths(tokens), size)):
+        groups = rows.groups and [rows.groups[row] for row in ids]
+        labels[ids] = best(RowWindow([inputs[row] for row in ids], groups))
+    return labels
 
 
-def stock(full: MultiExitModel, rows: RowWindow, size: int) -> list[torch.Tensor]:
-    """The library's own forward pass, and one head."""
+def library_logits(full: MultiExitModel, batch: Batch) -> Tensor:
+    """The library's own forward pass, and one head. For a learned pool, its blocks run one by one."""
+    if full.settings.keep_head:
+        return full.backbone.classify(batch)
+    return full(batch)[:, 0] if full.attention else full.heads[0](full.backbone(batch))
+
+
+def stock(full: MultiExitModel, rows: RowWindow, size: int) -> Labels:
+    def best(part: RowWindow) -> Labels:
+        return library_logits(full, full.on_device(part.inputs)).softmax(-1).cpu().numpy().argmax(-1)
+
     with serving(full.device), torch.inference_mode():
-        features = (full.backbone(full.on_device(part.inputs)) for part in baseline_batches(full, rows, size))
-        return [full.heads[0](part).softmax(-1).cpu() for part in features]
+        return in_batches(full, best, rows, size, tokenise=True)
 
 
-def dropping(model: MultiExitModel, eager: Contestant, rows: RowWindow, size: int) -> list[Any]:
+def dropping(model: MultiExitModel, eager: Contestant, rows: RowWindow, size: int) -> Labels:
     """The obvious runtime: each batch shrinks as its rows finish."""
-    return [eager(part, size) for part in baseline_batches(model, rows, size)]
+    return in_batches(model, lambda part: eager(part, size), rows, size, tokenise=False)
 
 
-def preprocessing(model: MultiExitModel, rows: RowWindow, size: int) -> int:
-    return sum(len(model.prepare(part.inputs)) for part in baseline_batches(model, rows, size))
+def preprocessing(model: MultiExitModel, rows: RowWindow, size: int) -> None:
+    in_batches(model, lambda part: len(model.prepare(part.inputs)), rows, size, tokenise=True)

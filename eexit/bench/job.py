@@ -14,7 +14,7 @@ from eexit.bench.timing import Timings
 from eexit.bench.workloads import Replay, RunWorkload, spread
 from eexit.config import refuse_unknown, with_options
 from eexit.data.settings import Data, DataSettings, as_data
-from eexit.devices import announce, choose_device
+from eexit.devices import announce, choose_device, use_threads
 from eexit.errors import EexitError
 from eexit.generation.generator import generating_device
 from eexit.models import Backbone
@@ -45,7 +45,17 @@ def benchmark(
     settings = with_options(BenchSettings.of(settings), options)
     data = None if data is None else as_data(data, options)
     refuse_unknown(options, settings.option_names())
-    opened = None if run is None else open_run(run)
+    threads = torch.get_num_threads()
+    use_threads(settings.threads)
+    try:
+        return timed(None if run is None else open_run(run), settings, data, backbone)
+    finally:
+        use_threads(threads)
+
+
+def timed(
+    opened: Run | None, settings: BenchSettings, data: DataSettings | None, backbone: Backbone | None
+) -> Timings:
     device = timed_device(settings, opened)
     announce(device)
     if opened and opened.kind == "language_model" and not settings.replay:

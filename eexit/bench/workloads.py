@@ -1,5 +1,6 @@
 """What is timed: a run on its rows, or a replay of exit depths on random weights."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -15,7 +16,8 @@ from scipy.special import softmax
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 
-from eexit.conformal.scores import negative_log_probability
+from eexit.conformal.scores import UNSEEN, negative_log_probability
+from eexit.data.rows import LabelledRows
 from eexit.data.settings import DataSettings
 from eexit.devices import serving
 from eexit.errors import EexitError
@@ -38,6 +40,8 @@ from eexit.serving.engines.onnx.writing import add_rule, check_exportable, write
 from eexit.tasks.classification.engines import EnginePlan
 from eexit.tasks.classification.rows import StoredRoles, other_rows
 
+logger = logging.getLogger("eexit")
+
 CALIBRATION_BATCH = 32
 
 
@@ -46,6 +50,14 @@ class Workload(ABC):
     model: MultiExitModel
     inputs: Sequence[Input]
     groups: Sequence[str] | None = None
+    truths: Tensor | None = None
+    """[rows]: the data's labels, with `UNSEEN` for a row that has none."""
+    follows_model = False
+    """Whether the answers should be those of the model's kept classifier."""
+
+    def train_rows(self) -> LabelledRows | None:
+        """The rows with labels on which a baseline may be fitted."""
+        return None
 
     @abstractmethod
     def served(self, kind: type[EagerEngine]) -> tuple[EagerEngine, Rule, Metrics]:
@@ -62,12 +74,28 @@ class RunWorkload(Workload):
     ) -> None:
         self.run, self.title = run, str(run.folder)
         self.model = load_model(run, device, backbone)
+        self.follows_model = run.rule.follows_model
         if data is None:
-            stored = read_outputs(run.folder / LOGITS)[0]
-            rows = StoredRoles(run, stored).role("test" if "test" in stored else "calibration")
+            rows = self.roles.role("test" if "test" in self.roles.stored else "calibration")
         else:
             rows = other_rows(run, data)
         self.inputs, self.groups = rows.inputs, rows.groups
+        self.truths = rows.labels if rows.truths is None else rows.truths
+
+    @cached_property
+    def roles(self) -> StoredRoles:
+        return StoredRoles(self.run, read_outputs(self.run.folder / LOGITS)[0])
+
+    def train_rows(self) -> LabelledRows | None:
+        """None for a recalibrated run, whose data holds no train rows, and where the data has gone."""
+        try:
+            rows, names = self.roles.fitted("train"), self.roles.roles.label_names
+        except EexitError:
+            logger.info("The run's train rows cannot be read, so no baseline is fitted on them.")
+            return None
+        if list(names) != list(self.run.label_names):
+            return None
+        return rows.select(rows.labels != UNSEEN)
 
     @cached_property
     def same_rows(self) -> Recalibrator:

@@ -40,7 +40,7 @@ def test_it_gets_its_own_threshold_and_serves_with_it(text_run, tmp_path):
     texts = [text for text, _ in tiny.sentences(40, seed=3)]
     assert sum(a == b for a, b in zip(predictor(texts), eexit.load(run)(texts), strict=True)) >= 38
     assert eexit.evaluate(run, engine="half-weights")["coverage"] == predictor.run.metrics["coverage"]
-    timings = eexit.benchmark(run, engine="half-weights", batch_size=4, rows=8, repeats=2)
+    timings = eexit.benchmark(run, engine="half-weights", batch_size=4, rows=8, repeats=2, outside=False)
     assert "half-weights" in str(timings["batches"])
 
 

@@ -227,6 +227,8 @@ class EagerEngine(Engine):
 
     def room(self, queue: Sequence[ActiveBatch], call: Call) -> tuple[int, bool]:
         """Later rows do not join a batch if they would add too much padding to it."""
+        if call.batch_size == 1:
+            return 1, True
         on_cpu = max(LEAST_PADDING, PADDING_PER_THREAD * torch.get_num_threads())
         most_padding = on_cpu if self.device.type == "cpu" else math.inf
         shapes = ((len(part), part.tokens) for part in queue)

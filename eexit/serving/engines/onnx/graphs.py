@@ -21,7 +21,7 @@ from eexit.serving.engines import REPORTED, StageResult, Stopped, not_finite
 NEXT = "next."
 LENGTHS = "lengths"
 """Each text's real tokens. A graph that is not given them takes every token as real."""
-BY_TOKEN = ("input_ids", "token_type_ids", "hidden")
+BY_TOKEN = ("input_ids", "token_type_ids", "attention_mask", "hidden")
 """For texts, the tensors that are [rows, tokens, ...] and padded on the right."""
 
 SESSION_SETTINGS = {
@@ -43,8 +43,7 @@ def share_buffers() -> None:
         onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg({}))
 
 
-def open_session(source: Path | bytes, threads: int) -> onnxruntime.InferenceSession:
-    """A session with its own threads, or with the process's if it has a pool for all its sessions."""
+def stage_options(threads: int) -> onnxruntime.SessionOptions:
     share_buffers()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
@@ -52,10 +51,17 @@ def open_session(source: Path | bytes, threads: int) -> onnxruntime.InferenceSes
     options.enable_mem_pattern = False  # It would keep a plan for every shape.
     for name, value in SESSION_SETTINGS.items():
         options.add_session_config_entry(name, value)
+    return options
+
+
+def open_session(
+    source: Path | bytes, options: onnxruntime.SessionOptions, unfused: Sequence[str] = ()
+) -> onnxruntime.InferenceSession:
+    """A session with its own threads, or with the process's if it has a pool for all its sessions."""
 
     def start() -> onnxruntime.InferenceSession:
         return onnxruntime.InferenceSession(
-            source, options, ["CPUExecutionProvider"], disabled_optimizers=SLOWER_FUSIONS, enable_fallback=0
+            source, options, ["CPUExecutionProvider"], disabled_optimizers=unfused, enable_fallback=0
         )
 
     try:
@@ -73,7 +79,7 @@ class Graph:
     def __init__(self, source: Path | bytes, threads: int = 0) -> None:
         self.source = source
         self.threads = threads
-        self.session = open_session(source, threads)
+        self.session = open_session(source, stage_options(threads), SLOWER_FUSIONS)
         self.inputs = [each.name for each in self.session.get_inputs()]
         self.optional = [each.name for each in self.session.get_overridable_initializers()]
         self.asked = [each.name for each in self.session.get_outputs()]

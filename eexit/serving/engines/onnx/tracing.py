@@ -118,7 +118,11 @@ class Traced(nn.Module):
 
 
 def trace_graph(
-    function: Callable[[Named], Named], example: Named, owner: nn.Module | None = None, text: bool = False
+    function: Callable[[Named], Named],
+    example: Named,
+    owner: nn.Module | None = None,
+    text: bool = False,
+    translations: dict[Any, Any] = TRANSLATIONS,
 ) -> tuple[onnx.ModelProto, Named]:
     """The graph, for any number of rows, and what the function gives for the example.
 
@@ -136,7 +140,7 @@ def trace_graph(
                     output_names=[NEXT + name for name in results],
                     dynamic_shapes=(axes,),
                     opset_version=OPSET,
-                    custom_translation_table=TRANSLATIONS,
+                    custom_translation_table=translations,
                     verbose=False,
                 )
         except torch.onnx.OnnxExporterError as error:
