@@ -94,6 +94,9 @@ class Metrics(Results):
     answered_rate: float | None
     answered_error: float | None
     """None if no row is answered."""
+    out_of_scope_rate: float | None
+    strange: dict[str, float] | None
+    """What became of the user's examples of strange rows."""
     undercovered: list[dict[str, Any]] | None
     expected_depth: float
     depth_fraction: float
@@ -128,3 +131,5 @@ class Diagnostics(Results):
     budgets: list[dict[str, float]] | None
     frontier: dict[str, Any] | None
     single_exits: dict[str, Any] | None
+    answer_curves: dict[str, list[dict[str, float]]] | None
+    """Under the error promise: the share of test rows answered, and their error, over all thresholds."""

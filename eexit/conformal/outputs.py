@@ -28,12 +28,23 @@ class Rows:
     keys: Tensor
     """[rows] int64 hashes of the inputs. A randomised rule derives its draws from them."""
     groups: Sequence[str] | None = None
+    strangeness: Tensor | None = None
+    """[rows, exits]: how unlike the train rows each row is, where the model measures that."""
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def __getitem__(self, rows: slice) -> Self:
-        return type(self)(self.keys[rows], None if self.groups is None else self.groups[rows])
+        groups = None if self.groups is None else self.groups[rows]
+        strangeness = None if self.strangeness is None else self.strangeness[rows]
+        return type(self)(self.keys[rows], groups, strangeness)
+
+    def select(self, kept: Tensor) -> Self:
+        """The rows where `kept` [rows] is true."""
+        groups = self.groups and list(compress(self.groups, kept.tolist()))
+        return type(self)(
+            self.keys[kept], groups, None if self.strangeness is None else self.strangeness[kept]
+        )
 
 
 @dataclass(frozen=True)
@@ -211,12 +222,11 @@ class ExitOutputs:
         """The rows where `kept` [rows] is true, without marks. No logits are copied."""
         if kept.all():
             return replace(self, marks=None)
-        groups = self.rows.groups and list(compress(self.rows.groups, kept.tolist()))
         return replace(
             self,
             logits=SelectedLogits(self.logits, kept),
             labels=self.labels[kept],
-            rows=Rows(self.rows.keys[kept], groups),
+            rows=self.rows.select(kept),
             costs=self.costs[kept],
             marks=None,
             truths=None if self.truths is None else self.truths[kept],

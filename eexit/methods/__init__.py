@@ -12,6 +12,7 @@ from eexit.methods.method import Method
 from eexit.methods.mondrian import GroupMondrian, LabelMondrian
 from eexit.methods.one_label import ExitRuleMethod, FastYetSafe
 from eexit.methods.pathwise import LastExit, Pathwise, Tight
+from eexit.methods.selective import Selective
 from eexit.methods.stochastic import StochasticRule
 from eexit.methods.stopping import Auto, SingleExit, StopThenCalibrate
 
@@ -32,6 +33,7 @@ REGISTERED: tuple[type[Method], ...] = (
     FastYetSafe,
     ExitRuleMethod,
     Agreement,
+    Selective,
 )
 """eexit's own methods."""
 METHODS = {method.name: method for method in REGISTERED}

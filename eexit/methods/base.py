@@ -11,6 +11,7 @@ from torch import Tensor
 
 from eexit.conformal.outputs import Chunk, ExitOutputs, Rows
 from eexit.errors import EexitError
+from eexit.methods.out_of_scope import NOT_MEASURED, ScopeTest
 from eexit.methods.settings import OnEmpty
 from eexit.records import Bound, Claim, Metrics, Record
 
@@ -43,6 +44,8 @@ class Decisions(Answer):
     score: Tensor | None = None
     """[rows]: the probability of `label`. It and `answered` are given only when they are asked for."""
     answered: Tensor | None = None
+    out_of_scope: Tensor | None = None
+    """Given with those two, by a rule that has the test."""
 
 
 class Rule(Record, ABC):
@@ -69,6 +72,8 @@ class Rule(Record, ABC):
     """The exits it reads, as increasing indices from 0. Every row stops at the last one."""
     head_temperatures: tuple[float, ...] = ()
     """For each of the model's exits, what its logits are divided by for `probabilities`. By default, 1."""
+    scope_test: ScopeTest | None = None
+    """With one, callers give `advance` each row's strangeness."""
 
     @abstractmethod
     def start(self, rows: Rows) -> State:
@@ -95,10 +100,33 @@ class Rule(Record, ABC):
         """[rows] bool: whether a stopped row's label may be acted on. By default, if it is its whole set."""
         return (answer.sets.sum(-1) == 1) & ~answer.empty
 
-    def advance(self, state: State, position: int, logits: Tensor) -> tuple[State, Tensor]:
-        """`step`, with every row stopping at the last scheduled exit. This is what callers drive."""
+    def verdicts(self, state: State, answer: Answer) -> dict[str, Tensor]:
+        """What callers report of stopped rows: `answered` after any out-of-scope test, and its flags."""
+        answered = self.answered(state, answer)
+        if self.scope_test is None:
+            return {"answered": answered}
+        return {"answered": answered & ~state["flagged"], "out_of_scope": state["flagged"]}
+
+    def advance(
+        self, state: State, position: int, logits: Tensor, strangeness: Tensor | None = None
+    ) -> tuple[State, Tensor]:
+        """`step`, under any out-of-scope test, and with every row stopping at the last scheduled exit.
+
+        This is what callers drive. `strangeness` [rows] is that of the same exit.
+        """
         state, stop = self.step(state, position, logits)
+        if self.scope_test is not None:
+            if strangeness is None:
+                raise EexitError(NOT_MEASURED)
+            final = position >= self.last_position
+            flagged, stop = self.scope_test.applied(self.schedule[position], strangeness, stop, final)
+            state = state | {"flagged": flagged}
         return state, torch.ones_like(stop) if position + 1 == len(self.schedule) else stop
+
+    @property
+    def last_position(self) -> int:
+        """The deepest position that a row can reach."""
+        return len(self.schedule) - 1
 
     def under(self, policy: Mapping[str, Any]) -> Self:
         """The rule with these changes to its policy. An option left at None changes nothing."""
@@ -201,7 +229,7 @@ class Rule(Record, ABC):
 
     def without_thresholds(self) -> dict[str, Any]:
         """All that decides its sets and was settled before calibration, as plain data."""
-        return self.model_dump(exclude={*self.calibrated, "head_temperatures"})
+        return self.model_dump(exclude={*self.calibrated, "head_temperatures", "scope_test"})
 
     def notes(self, state: State) -> State:
         """What `observe` needs to know about stopped rows, besides their answers."""
@@ -214,6 +242,10 @@ class Rule(Record, ABC):
     def summarised(self, metrics: Metrics, labels: Tensor, outputs: ExitOutputs) -> Metrics:
         """The standard figures in the terms of the rule's promise. `labels` [rows] are those returned."""
         return metrics
+
+    def diagnostics(self, outputs: Mapping[str, ExitOutputs]) -> dict[str, Any]:
+        """The rule's own entries of diagnostics.json, from the main samples of the held-out roles."""
+        return {}
 
     def groups_of(self, outputs: ExitOutputs) -> Sequence[str] | None:
         """The group under which each row is measured."""

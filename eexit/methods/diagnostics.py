@@ -137,9 +137,8 @@ def diagnose(
     frontier: dict[str, Any] | None = None,
 ) -> Diagnostics:
     """`frontier` is that of the search, if there was one."""
-    return Diagnostics(
-        path_figures(rule, claim, outputs, delta) | alternatives(rule, claim, outputs, frontier)
-    )
+    shared = path_figures(rule, claim, outputs, delta) | alternatives(rule, claim, outputs, frontier)
+    return Diagnostics(shared | rule.diagnostics(outputs))
 
 
 def alternatives(
@@ -186,7 +185,7 @@ def path_figures(
     if not isinstance(rule, PathwiseRule) or len(rule.schedule) == 1 or not claim.certified or not claim.rank:
         return {}
     diagnostics: dict[str, Any] = {"theorem_2": theorem_2(rule, claim.rank, outputs, delta)}
-    if test := outputs.get("test"):
+    if (test := outputs.get("test")) and not rule.scope_test:  # These figures hold no row back.
         diagnostics["budgets"] = measure_budgets(rule, test, [b for b in BUDGETS if b < test.n_labels])
     return diagnostics
 

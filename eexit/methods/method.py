@@ -16,6 +16,7 @@ from eexit.conformal.ranks import check_rows, order_statistic, rank_for, rows_ne
 from eexit.conformal.scores import UNSEEN
 from eexit.errors import EexitError
 from eexit.methods.base import Claim, Rule
+from eexit.methods.out_of_scope import ScopeTest
 from eexit.methods.scoring import Scoring
 from eexit.methods.settings import MethodSettings
 from eexit.methods.temperatures import head_temperatures
@@ -51,6 +52,8 @@ class Method(ABC):
     offered_to_auto: ClassVar[bool] = False
     """Whether `auto` tries it beside the methods that it always searches. It must certify coverage."""
     reads_calibration: ClassVar[bool] = True
+    tests_scope_by_default: ClassVar[bool] = False
+    """Whether it has the out-of-scope test unless --out_of_scope says otherwise."""
 
     settings: MethodSettings
     schedule: tuple[int, ...]
@@ -63,6 +66,7 @@ class Method(ABC):
     """What a search saw of the other methods, for diagnostics.json."""
     head_temperatures: tuple[float, ...] = field(default=(), kw_only=True)
     """Those of the scores that its rule reports."""
+    scope_test: ScopeTest | None = field(default=None, kw_only=True)
 
     def check(self, n_calibration: int, depths: tuple[int, ...] | None = None) -> None:
         """Refuse settings that cannot work. `depths` is the blocks run by each exit, where known."""
@@ -80,7 +84,35 @@ class Method(ABC):
 
     def completed(self, rule: Rule) -> Rule:
         """A calibrated rule with the choices that every method makes alike."""
-        return rule.model_copy(update={"head_temperatures": rule.head_temperatures or self.head_temperatures})
+        temperatures = rule.head_temperatures or self.head_temperatures
+        return rule.model_copy(update={"head_temperatures": temperatures, "scope_test": self.scope_test})
+
+    @classmethod
+    def tests_scope(cls, settings: MethodSettings) -> bool:
+        """Whether these settings ask for the out-of-scope test, so that the model should measure for it."""
+        return cls.tests_scope_by_default if settings.out_of_scope is None else settings.out_of_scope
+
+    @property
+    def holds_strange_rows(self) -> bool:
+        """Whether its guarantee survives when the out-of-scope test keeps rows from leaving early."""
+        return self.rule_type.free_policy
+
+    def with_scope_test(self, design: ExitOutputs | None) -> Self:
+        """The method with any out-of-scope test that is asked for. A default one needs measured rows."""
+        settings = self.settings
+        if self.scope_test or design is None or not self.tests_scope(settings):
+            return self
+        if design.rows.strangeness is None and settings.out_of_scope is None:
+            return self
+        test = ScopeTest.on_design(design, settings.flag_rate, self.schedule, self.holds_strange_rows)
+        return replace(self, scope_test=test)
+
+    def with_flag_bound(self, rule: Rule, claim: Claim, calibration: ExitOutputs) -> Claim:
+        """The claim with what can be said of the rule's out-of-scope test, if it has one."""
+        if rule.scope_test is None:
+            return claim
+        exits = rule.schedule[: rule.last_position + 1]
+        return rule.scope_test.added_to(claim, calibration, exits, self.settings.delta)
 
     @classmethod
     def needs_train(cls, settings: MethodSettings) -> bool:
@@ -119,6 +151,7 @@ class Method(ABC):
         if claim.certified and (second := calibration.second) is not None:
             rule, claim = method.joined((rule, claim), method.calibrate(second))
         rule = self.completed(rule)
+        claim = self.with_flag_bound(rule, claim, calibration)
         if not claim.certified:
             return rule, claim
         assumptions = [*claim.assumptions, UNSEEN_BY_BACKBONE, NOT_PICKED]

@@ -102,7 +102,7 @@ class PathRule(ScoredRule):
     @property
     def stops_by_set_size(self) -> bool:
         """A subclass may stop in its own way, so it does not inherit `plain_path`."""
-        return bool(vars(type(self)).get("plain_path")) and self.policy is None
+        return bool(vars(type(self)).get("plain_path")) and self.policy is None and not self.scope_test
 
     def with_policy(self, **policy: Any) -> Self:
         return self.stopping_by(**policy) if self.free_policy else super().with_policy(**policy)

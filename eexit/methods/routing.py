@@ -18,7 +18,8 @@ def route(rule: Rule, logits: Tensor, rows: Rows, scored: bool = False) -> Decis
     answers, notes = [], []
     for position, exit_index in enumerate(rule.schedule):
         own = logits[:, exit_index].index_select(0, alive)
-        state, stop = rule.advance(state, position, own)
+        strangeness = None if rows.strangeness is None else rows.strangeness[alive, exit_index]
+        state, stop = rule.advance(state, position, own, strangeness)
         if len(alive) and not stop.any():
             continue
         stopped, where = select(state, stop), alive[stop]
@@ -27,7 +28,7 @@ def route(rule: Rule, logits: Tensor, rows: Rows, scored: bool = False) -> Decis
         if scored:
             probabilities = rule.probabilities(stopped, position, own[stop])
             answers[-1]["score"] = probabilities.gather(1, answer.label[:, None])[:, 0]
-            answers[-1]["answered"] = rule.answered(stopped, answer)
+            answers[-1] |= rule.verdicts(stopped, answer)
         notes.append(rule.notes(stopped))
         state, alive = select(state, ~stop), alive[~stop]
         if not len(alive):

@@ -278,6 +278,9 @@ class MethodSettings(Settings):
         classes: Labels for which --agreement also holds on its own, among the rows that the model gives them.
         choose_by: What the exits for those two promises are chosen to save: flops, or time as measured here.
         max_error: Promise that at most this share of the answered rows is wrong. The others are handed over.
+        out_of_scope: Whether a row that is unlike the train rows is flagged and left unanswered. By default
+            this is on under --max_error only.
+        flag_rate: The share of ordinary rows that the out-of-scope test aims to flag.
     """
 
     alpha: float = 0.1
@@ -306,11 +309,18 @@ class MethodSettings(Settings):
     classes: list[str] = field(default_factory=list)
     choose_by: Literal["flops", "time"] = "flops"
     max_error: float | None = None
+    out_of_scope: bool | None = None
+    flag_rate: float = 0.02
 
     def check(self) -> None:
         self.take_promise()
         exact_level(self.alpha, "--alpha")
         exact_level(self.delta, "--delta")
+        exact_level(self.flag_rate, "--flag_rate")
+        if self.out_of_scope and self.follows_model:
+            raise EexitError(
+                "--out_of_scope is not for a promise about your own model, which answers every row."
+            )
         check_budget(self.budget)
         check_range("--size_weight", self.size_weight, 0)
         check_range("--draw_seed", self.draw_seed, 0, 2**63)

@@ -130,6 +130,8 @@ def row_figures(
             "score": decisions.score,
             "answered": decisions.answered,
         }
+        if decisions.out_of_scope is not None:
+            figures["out_of_scope_rate"] = decisions.out_of_scope
         if seconds := costs.latency:
             figures["latency_fraction"] = seconds.spent(rule.schedule, decisions.exit) / seconds.full
         if own:

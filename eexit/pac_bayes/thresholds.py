@@ -36,6 +36,8 @@ def check_supported(settings: MethodSettings) -> None:
             f"The bound cannot pay for the calibration of --method {settings.method}. "
             f"Give --method with one of: {', '.join(names)}."
         )
+    if settings.out_of_scope:
+        raise EexitError("The bound does not cover an out-of-scope test. Give --out_of_scope false.")
     if kind.needs_train(settings):
         raise EexitError("Here --exit_rule.selection must be fixed, validation or sound_bound.")
 

@@ -1,10 +1,12 @@
-"""Parts of a report about the labels that people act on, for any promise: scores and confusions."""
+"""Parts of a report about the labels that people act on, for any promise."""
 
+from eexit.methods.out_of_scope import LAPSES
 from eexit.metrics.answers import SCORE_BINS
 from eexit.records import Diagnostics, Metrics
 from eexit.report.page import Bar, Block, Cell, Heading, Paragraph, Table
 from eexit.report.promise import UNKNOWN_LABEL
-from eexit.report.sections import interval
+from eexit.report.sections import Section, interval
+from eexit.run.certificate import Certificate
 
 
 def describe_answered(metrics: Metrics) -> str:
@@ -44,3 +46,19 @@ def confusion_blocks(diagnostics: Diagnostics) -> list[Block]:
     ]
     table = Table(("True label", "Label returned", "Test rows", "Of which answered"), rows)
     return [Heading("Commonest confusions"), table] if rows else []
+
+
+def out_of_scope_sections(certificate: Certificate, metrics: Metrics) -> list[Section]:
+    """What is bounded of the out-of-scope test, and what is only measured."""
+    if not (test := certificate.details.get("out_of_scope")):
+        return []
+    bound = f"at most {test['flag_rate_bound']:.3f} are flagged, with probability {1 - test['delta']:g}"
+    if metrics.out_of_scope_rate is not None:
+        bound += f". On the test rows it is {metrics.out_of_scope_rate:.3f}"
+    caught = "not measured. Give examples with --data.strange"
+    if strange := metrics.strange:
+        caught = (
+            f"of {strange['n_test']:,} held-out examples, {strange['out_of_scope_rate']:.3f} are flagged and "
+            f"{strange['answered_rate']:.3f} are answered"
+        )
+    return [("Out-of-scope test", [("ordinary rows", bound), ("strange rows", caught), ("", LAPSES)])]

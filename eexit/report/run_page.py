@@ -8,6 +8,7 @@ from eexit.inputs import Input, open_image
 from eexit.methods.base import Rule
 from eexit.metrics.routed import Example
 from eexit.records import Metrics
+from eexit.report.answers import out_of_scope_sections
 from eexit.report.page import (
     Block,
     Bullets,
@@ -79,6 +80,7 @@ def run_page(run: Run, examples: Sequence[Block] = ()) -> str:
         *guarantee_blocks(promise),
         *warning_blocks(certificate, measured_warnings(promise, metrics)),
         *saving_blocks(promise, metrics),
+        *section_blocks(out_of_scope_sections(certificate, metrics)),
         *own.blocks(),
         *promise.blocks(),
         *examples,

@@ -3,6 +3,7 @@
 import textwrap
 
 from eexit.records import Metrics
+from eexit.report.answers import out_of_scope_sections
 from eexit.report.promise import PromiseSections, promise_of
 from eexit.report.sections import Line, Section, sections_of
 from eexit.run.certificate import REPORT, Certificate, EngineClaim, Scope
@@ -108,10 +109,12 @@ def summary(run: Run) -> str:
     own, promise = sections_of(run), promise_of(run)
     if run.kind == "export":
         engine = ("Engine", [(certificate.engine, describe_engine(promise, certificate, metrics))])
-        return f"{as_text([guarantee_section(certificate), engine])}\nSaved in {run.folder}."
+        table = [guarantee_section(certificate), *out_of_scope_sections(certificate, metrics), engine]
+        return f"{as_text(table)}\nSaved in {run.folder}."
     table = [
         guarantee_section(certificate),
         *(measured_sections(promise, metrics) if metrics.n_test else []),
+        *out_of_scope_sections(certificate, metrics),
         *engine_sections(promise),
         *promise.sections(),
         *own.measured(metrics),
@@ -123,6 +126,7 @@ def summary(run: Run) -> str:
 def evaluation_summary(run: Run, metrics: Metrics) -> str:
     """What `eexit evaluate` prints."""
     measured = [*measured_sections(promise_of(run), metrics), *sections_of(run).measured(metrics)]
+    measured += out_of_scope_sections(run.certificate, metrics)
     return as_text([*measured, scope_section(run.certificate)])
 
 

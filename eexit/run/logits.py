@@ -34,6 +34,7 @@ ROLE_ARRAYS = (
     "head_costs",
     "marks",
     "truths",
+    "strangeness",
 )
 SHARED_ARRAYS = ("costs", "head_costs", "depths", "n_blocks", "label_names", "scope", "own_last_exit")
 KNOWN = (*SHARED_ARRAYS, *(f"{role}_{part}" for role in FILE_ROLES for part in ROLE_ARRAYS))
@@ -128,7 +129,16 @@ class LogitsReader:
             keys = torch.from_numpy(self.by_row(role, "keys", "iu").astype(np.int64))
         if f"{role}_groups" in self.arrays:
             groups = self.by_row(role, "groups", "Uiub").astype(str).tolist()
-        return Rows(keys, groups)
+        return Rows(keys, groups, self.strangeness(role))
+
+    def strangeness(self, role: str) -> Tensor | None:
+        """If one role has it, all must."""
+        if not any(f"{each}_strangeness" in self.arrays for each in FILE_ROLES):
+            return None
+        name = f"{role}_strangeness"
+        values = self.read(name, "f", self.logits(role).shape[:2], "one for each row and exit")
+        self.refuse(name, values, ~np.isfinite(values), "it must be finite", "row")
+        return torch.from_numpy(values.astype(np.float32))
 
     def truths(self, role: str, n_labels: int) -> Tensor | None:
         if f"{role}_truths" not in self.arrays:
@@ -266,6 +276,8 @@ def small_arrays(outputs: Mapping[str, ExitOutputs], label_names: Sequence[str])
             yield f"{role}_truths", rows.truths
         if rows.marks is not None:
             yield f"{role}_marks", rows.marks
+        if rows.rows.strangeness is not None:
+            yield f"{role}_strangeness", rows.rows.strangeness
         if rows.rows.groups is not None:
             yield f"{role}_groups", list(rows.rows.groups)
 

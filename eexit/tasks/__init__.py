@@ -122,6 +122,7 @@ class Evidence:
         method = design_method(settings, design, calibration.n_exits, len(calibration))
         method = replace(method, search=method.search | dict(self.choices))
         method = method.scaled(self.outputs.get("design")) if self.scales_heads else method
+        method = method.with_scope_test(self.outputs.get("design"))
         return method.with_roles(self.outputs.get("train"), self.outputs.get("design"))
 
     def calibrate(self, method: Method, calibration: ExitOutputs, rounding: float) -> tuple[Rule, Claim]:

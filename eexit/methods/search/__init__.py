@@ -35,6 +35,8 @@ def needs_exit(settings: MethodSettings) -> bool:
 
 def searches(settings: MethodSettings) -> bool:
     """Whether the settings leave a choice to the search, given a design role."""
+    if settings.method in PROMISES.values():  # Those methods search for themselves.
+        return False
     unset = "auto" in (settings.score.map, settings.schedule.exits) and not settings.plain
     designed_path = settings.method in PATH_METHODS and unset
     asked = settings.method == "auto" or bool(settings.caps)
@@ -157,6 +159,7 @@ def check_design_role(settings: MethodSettings) -> None:
         f"--score.map {settings.score.map}": settings.score.map not in ("auto", "none"),
         "--schedule.exits designed": settings.schedule.exits == "designed",
         "--policy.fit": settings.policy.fit,
+        "--out_of_scope": bool(settings.out_of_scope),
         **{f"--{name}": True for name in settings.caps},
         "--method auto": settings.method == "auto",
         "Without --stop.confidence, the gate": needs_gate(settings),
@@ -199,6 +202,8 @@ def check_method(
             f"--method {settings.method} does not read --{option}. These do: {', '.join(readers)}."
         )
     check_target(settings)
+    if settings.flag_rate != MethodSettings.flag_rate and not METHODS[settings.method].tests_scope(settings):
+        raise EexitError("--flag_rate is for the out-of-scope test. Add --out_of_scope true.")
     if not n_design:
         check_design_role(settings)
     if method_type(settings.method).rule_type.thresholds_by == "group" and not has_groups:
@@ -225,7 +230,11 @@ def given_method(
 ) -> Method:
     """The method with the scores and schedule that the settings name. `build` makes an unregistered one."""
     scoring, schedule = design_scoring(settings, design), fixed_schedule(settings.schedule, n_exits)
-    if design is not None and settings.schedule.exits == "designed":
+    if (
+        design is not None
+        and settings.schedule.exits == "designed"
+        and settings.method not in PROMISES.values()
+    ):
         schedule = design_schedule(settings, scoring, design)
     build = build or method_type(settings.method)
     return build(settings, schedule, scoring).designed(design, n_calibration)

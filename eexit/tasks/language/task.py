@@ -136,6 +136,8 @@ def generation_settings(request: Request, earlier: Mapping[str, Any]) -> Generat
 
 
 def check_language_method(settings: MethodSettings, model: ExitDecoder, n_calibration: int) -> None:
+    if method_type(settings.method).tests_scope_by_default or settings.out_of_scope:
+        raise EexitError("--max_error and --out_of_scope are not for language models.")
     if method_type(settings.method).rule_type.thresholds_by:
         raise EexitError(f"--method {settings.method} is not for language models. Try pathwise or auto.")
     if settings.max_latency is not None:

@@ -1,0 +1,163 @@
+"""What is reported of a run that certifies the error among its answered rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib.ticker import PercentFormatter
+
+from eexit.metrics.routed import Example
+from eexit.records import Metrics
+from eexit.report.answers import confusion_blocks, score_blocks
+from eexit.report.page import Bar, Block, Cell, Folded, Heading, Paragraph, Table, picture, plotting
+from eexit.report.promise import UNKNOWN_LABEL, PromiseSections
+from eexit.report.sections import Line, Section, bound_blocks, interval, ranges, share_bar
+from eexit.run.certificate import Certificate
+
+SHOWN_LABELS, LISTED_LABELS = 10, 1000
+CURVES = {"run": "this run's exits", "last_exit": "the last exit alone"}
+ERROR_COLUMNS = ("Answered", "Wrong among those (95% interval)")
+
+
+class SelectiveSections(PromiseSections):
+    example_columns = ("True label", "Best label", "Score", "Answered")
+
+    @property
+    def max_error(self) -> float:
+        return self.run.certificate.alpha
+
+    def measured(self, metrics: Metrics) -> list[Line]:
+        lines = [("answered", f"{metrics.answered_rate:.3f} of the rows. The others keep their best guesses")]
+        if metrics.answered_error is not None:
+            wrong = f"{metrics.answered_error:.3f} of the answered rows (--max_error {self.max_error:g})"
+            lines.insert(0, ("wrong", wrong))
+        last = metrics.accuracy_by_exit[-1]
+        alone = "" if last is None else f" (last exit alone {last:.3f})"
+        return [*lines, ("accuracy", f"{metrics.accuracy:.3f} if every row were answered{alone}")]
+
+    def brief(self, metrics: Metrics) -> str:
+        if metrics.answered_error is None:
+            return "no row answered"
+        return f"answered {metrics.answered_rate:.3f}, of which wrong {metrics.answered_error:.3f}"
+
+    def tiles(self, metrics: Metrics) -> list[tuple[str, str]]:
+        tiles = [(f"{metrics.answered_rate:.1%}", "of the rows are answered")]
+        if metrics.answered_error is not None:
+            tiles.append((f"{metrics.answered_error:.1%}", "of those answers are wrong"))
+        return tiles
+
+    def warnings(self, metrics: Metrics) -> list[str]:
+        if metrics.answered_error is None or metrics.answered_rate is None:
+            return []
+        count = round(metrics.answered_rate * metrics.n_test)
+        if interval(metrics.answered_error, count)[0] <= self.max_error:
+            return []
+        return [
+            f"{metrics.answered_error:.1%} of the {count:,} answered rows are wrong, which is more above the "
+            "promise than luck explains. Calibrate on rows like these, with `eexit certify`."
+        ]
+
+    def introduction(self) -> str:
+        return (
+            "The model answers an input as soon as it is sure enough. It hands the others to a person, with "
+            "its best guesses."
+        )
+
+    def sections(self) -> list[Section]:
+        return choice_sections(self.run.certificate)
+
+    def details(self) -> list[Section]:
+        return choice_sections(self.run.certificate)
+
+    def blocks(self) -> list[Block]:
+        metrics, diagnostics = self.run.metrics, self.run.diagnostics
+        if not metrics.n_test:
+            return []
+        test = diagnostics.test or {}
+        return [
+            *self.curve_blocks(metrics, diagnostics.answer_curves or {}),
+            *self.exit_blocks(metrics, test),
+            *self.label_blocks(test),
+            *confusion_blocks(diagnostics),
+            *score_blocks(metrics, diagnostics),
+            *bound_blocks(self.run.certificate),
+        ]
+
+    def curve_blocks(self, metrics: Metrics, curves: Mapping[str, list[dict[str, float]]]) -> list[Block]:
+        if not any(curves.values()):
+            return []
+        with plotting() as figure:
+            axes = figure.subplots()
+            for name, points in curves.items():
+                shares, errors = (
+                    [each[key] for each in points] for key in ("answered_rate", "answered_error")
+                )
+                axes.plot(shares, errors, label=CURVES[name], linewidth=1.5)
+            axes.axhline(self.max_error, color="black", linestyle="--", linewidth=1, label="--max_error")
+            if metrics.answered_rate and metrics.answered_error is not None:
+                ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "markeredgewidth": 2}
+                axes.plot(metrics.answered_rate, metrics.answered_error, "ko", label="this run", **ring)
+            axes.set(xlabel="share answered", ylabel="wrong among the answered", xlim=(0, 1), ylim=(0, None))
+            axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            figure.legend(loc="outside right center", labelspacing=0.8)
+            caption = (
+                "The test rows at every threshold. Only the run's own is certified, and it keeps a margin "
+                "for the luck of the calibration rows. More of those rows would narrow the margin."
+            )
+            return [Heading("Share answered against error"), picture(figure, caption)]
+
+    def error_cells(self, figures: Mapping[str, Any]) -> list[Cell]:
+        count = round(figures["answered_rate"] * figures["n_test"])
+        if not count:
+            return [share_bar(0, figures["n_test"]), ""]
+        error = figures["wrongly_answered_rate"] / figures["answered_rate"]
+        low, high = interval(error, count)
+        wrong = Bar(error, f"{error:.3f} ({low:.3f} to {high:.3f})", (low, high), self.max_error)
+        return [share_bar(count, figures["n_test"]), wrong]
+
+    def exit_blocks(self, metrics: Metrics, test: Mapping[str, Any]) -> list[Block]:
+        rows = [
+            [str(row["exit"]), share_bar(row["n_test"], metrics.n_test), *self.error_cells(row)]
+            for row in test.get("by_exit", ())
+        ]
+        note = "The promise is not made for any one exit. A row that stops early unanswered was given up."
+        table = Table(("After block", "Rows that stop", *ERROR_COLUMNS), rows)
+        return [Heading("Where rows stop"), table, Paragraph(note, "note")]
+
+    def label_blocks(self, test: Mapping[str, Any]) -> list[Block]:
+        ordered = sorted(test.get("by_label", ()), key=lambda row: -row["wrongly_answered_rate"])
+        rows = [
+            [row["label"] or UNKNOWN_LABEL, f"{row['n_test']:,}", *self.error_cells(row)]
+            for row in ordered[:LISTED_LABELS]
+        ]
+        columns = ("True label", "Test rows", *ERROR_COLUMNS)
+        note = "Nothing is guaranteed within one label. Those most often answered wrongly come first."
+        blocks: list[Block] = [Heading("By true label"), Paragraph(note, "note")]
+        blocks.append(Table(columns, rows[:SHOWN_LABELS]))
+        if rest := rows[SHOWN_LABELS:]:
+            blocks.append(Folded(f"{len(rest):,} more", [Table(columns, rest)]))
+        return blocks
+
+    @classmethod
+    def example_cells(cls, example: Example) -> list[str]:
+        return [*super().example_cells(example), f"{example.score:.3f}", "yes" if example.answered else "no"]
+
+
+def choice_sections(certificate: Certificate) -> list[Section]:
+    """What the design rows chose, and what the calibration rows showed."""
+    sections = []
+    if search := certificate.details.get("search"):
+        chosen = search["chosen"]
+        exits = ranges(chosen["exits"]) + (", giving up early on hopeless rows" if chosen["gives_up"] else "")
+        estimate = "{estimated_answered_rate:.2f} answered at {estimated_cost:.2f} of the FLOPs".format(
+            **chosen
+        )
+        lines = [("exits", exits), ("estimate", f"{estimate}, with no guarantee")]
+        sections.append((f"Chosen on {search['design_rows']} design rows", lines))
+    if certificate.certified:
+        counts = "{answered:,} of {n_calibration:,} rows, with {wrong:,} errors at worst"
+        samples = certificate.details.get("samples") or [certificate.details["calibration"]]
+        sections.append(
+            ("On the calibration rows", [("answered", counts.format(**each)) for each in samples])
+        )
+    return sections
