@@ -25,6 +25,9 @@ class TextSpec:
     """For a tokenizer with no special tokens of its own: joins a pair, and stands for an empty text."""
     truncation_side: Literal["left", "right"] = field(default="right", metadata=RARE)
     """The side on which a long text loses tokens."""
+    compare_pairs: bool = field(default=False, metadata=RARE)
+    """Whether, of two long texts, the one that is longer when whole keeps the odd token, as in transformers.
+    Finding it takes all their tokens."""
 
 
 class TextPreprocessor:
@@ -53,7 +56,22 @@ class TextPreprocessor:
         """As much of a text or pair as decides its tokens."""
         if separator := self.spec.separator:
             row = (row if isinstance(row, str) else separator.join(row)) or separator
-        return self.cut(row) if isinstance(row, str) else tuple(map(self.shortened, row))
+        return self.cut(row) if isinstance(row, str) else self.shortened_pair(row)
+
+    def shortened_pair(self, pair: Sequence[str]) -> tuple[str, ...]:
+        """Both texts, shortened. If both lose tokens, the longer one gets a filler so that it stays so."""
+        parts, room = list(map(self.shortened, pair)), self.spec.max_length
+        room -= self.tokenizer.num_special_tokens_to_add(True)
+        changed = self.spec.compare_pairs and room % 2 and parts != list(pair)
+        if changed and min(map(self.count_tokens, parts)) > room // 2:
+            longer = int(self.count_tokens(pair[0]) <= self.count_tokens(pair[1]))
+            both = [parts[longer], parts[1 - longer]]
+            parts[longer] = " ".join(both if self.spec.truncation_side == "right" else both[::-1])
+        return tuple(parts)
+
+    def count_tokens(self, text: str) -> int:
+        [encoding] = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return len(encoding) + sum(map(len, encoding.overflowing))
 
     def cut(self, text: str) -> str:
         """A part of a long text that keeps the same tokens and still overflows, or else the whole text.

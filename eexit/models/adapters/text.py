@@ -236,6 +236,7 @@ def load_text(model_type: str, settings: ModelSettings) -> TextBackbone:
             pad_id=getattr(model.config, "pad_token_id", None) or 0,
             separator=tokenizer.eos_token if model_type == "gpt2" and not settings.keep_head else None,
             truncation_side=tokenizer.truncation_side,
+            compare_pairs=settings.keep_head,
         )
         preprocessor = TextPreprocessor(stored_copy(tokenizer), spec)
         check_tokens(preprocessor, tokenizer, name)
