@@ -1,4 +1,4 @@
-"""`eexit predict` and `eexit generate`: a file's rows in, and a line of JSON for each row out."""
+"""`eexit predict` and `eexit generate`: a file's rows in, and a line for each row out."""
 
 import io
 import json
@@ -6,19 +6,24 @@ import logging
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
 from itertools import tee
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import yaml
+from tqdm.auto import tqdm
 
 from eexit.cli.parsing import Parser, policy_of, run_parser
 from eexit.data.rows import Columns
 from eexit.data.tables import Limits
-from eexit.data.unlabelled import InputRow, scan_inputs
+from eexit.data.unlabelled import InputRow, estimated_rows, scan_inputs
 from eexit.errors import EexitError
 from eexit.generation.settings import GenerateOptions
 from eexit.serving.predictor import load
-from eexit.serving.rows import as_input, read_ahead
+from eexit.serving.results import Line, Write, check_out, json_line, kept_names, results_file
+from eexit.serving.rows import Prediction, as_input, read_ahead
 
 logger = logging.getLogger("eexit")
 
@@ -44,9 +49,9 @@ def add_reading(parser: Parser, names: Iterable[str] = READING) -> None:
 
 
 class Answering:
-    """Prints each row's answer or error, in the order in which `rows` gave them."""
+    """Gives each row's answer or error as a line, in the order in which `rows` gave them."""
 
-    def __init__(self, file: str, columns: Columns, options: Any) -> None:
+    def __init__(self, file: str, columns: Columns, options: Any, keep: Sequence[str] = ()) -> None:
         reading = {name: options[name] for name in READING if name in options}
         limits = {field.name: reading.pop(field.name, field.default) for field in fields(Limits)}
         for name, limit in limits.items():
@@ -55,19 +60,24 @@ class Answering:
         if (texts := reading["text_columns"]) is not None:
             reading["text_columns"] = [texts] if isinstance(texts, str) else list(map(str, texts))
         self.file = file
-        self.scanned = scan_inputs(file, columns, limits=Limits(**limits), **reading)
+        self.scanned = scan_inputs(file, columns, limits=Limits(**limits), keep=keep, **reading)
+        self.kept_names = kept_names(keep)
+        for column, name in zip(keep, self.kept_names, strict=True):
+            if name != column:
+                logger.warning("Note: the answers have their own %r, so yours is called %r.", column, name)
         self.skip = options.on_error == "skip"
         self.has_sources = columns.kind == "image"
-        self.waiting: deque[tuple[int, str]] = deque()
-        """Each unanswered row's number and name. With --max_wait another thread adds to it."""
+        self.waiting: deque[tuple[int, str, tuple[Any, ...]]] = deque()
+        """Each unanswered row's number, name and kept cells. With --max_wait another thread adds to it."""
+        self.deliver: Write = print_line
         self.last = 0
-        self.printed = 0
+        self.done = 0
         self.failed = 0
         self.advice = ""
 
     def rows(self) -> Iterator[InputRow]:
         for row in self.scanned:
-            self.waiting.append((row.number, row.name))
+            self.waiting.append((row.number, row.name, row.kept))
             yield row
             if isinstance(row.input, EexitError) and not self.skip:
                 return
@@ -81,34 +91,73 @@ class Answering:
             self.advice = " With --on_error skip, a bad row gets a line with its error, and the rest go on."
             raise EexitError(message) from error
         self.failed += 1
-        self.print_line({"error": message})
+        self.deliver(self.line({"error": message}))
+
+    def line(self, content: Line) -> Line:
+        """The next row's whole line."""
+        self.last, name, kept = self.waiting.popleft()
+        self.done += 1
+        source = {"source": name} if self.has_sources else {}
+        return {"row": self.last} | dict(zip(self.kept_names, kept, strict=True)) | content | source
 
     def print_all(self, answers: Iterable[Any]) -> None:
         try:
             for answer in answers:
-                self.print_line(vars(answer))
+                print_line(self.line(vars(answer)))
         except EexitError as error:
-            if not (self.printed or self.advice):
+            if not (self.done or self.advice):
                 raise
-            where = f"The output stops after row {self.last}." if self.printed else "No row was answered."
+            where = f"The output stops after row {self.last}." if self.done else "No row was answered."
             raise EexitError(f"{error}\n{where}{self.advice}") from error
+        self.conclude()
+
+    def write_all(self, answers: Iterable[Prediction], path: Path, columns: Sequence[str]) -> None:
+        """Write a file, whole or not at all. `columns` are those of the answers."""
+        columns = ["row", *self.kept_names, *columns, *["source"] * self.has_sources, *["error"] * self.skip]
+        try:
+            with (
+                results_file(path, columns) as write,
+                tqdm(total=estimated_rows(self.file), unit="row", leave=False, disable=None) as bar,
+            ):
+                self.deliver = write
+                for answer in answers:
+                    write(self.line(vars(answer)))
+                    bar.update(self.done - bar.n)
+        except EexitError as error:
+            raise EexitError(f"{error}\nNothing was written to {path}.{self.advice}") from error
+        self.conclude()
+        logger.info("Wrote %s rows to %s.", f"{self.done:,}", path)
+
+    def conclude(self) -> None:
         if self.failed:
-            logger.warning(
-                "%d of %d rows were skipped. Their lines have an error.", self.failed, self.printed
-            )
-        if not self.printed:
+            logger.warning("%d of %d rows were skipped. Their lines have an error.", self.failed, self.done)
+        if not self.done:
             logger.warning("%s has no rows.", "Standard input" if self.file == "-" else self.file)
 
-    def print_line(self, content: dict[str, Any]) -> None:
-        self.last, name = self.waiting.popleft()
-        source = {"source": name} if self.has_sources else {}
-        print(json.dumps({"row": self.last} | content | source), flush=True)
-        self.printed += 1
+
+def print_line(line: Line) -> None:
+    print(json_line(line), flush=True)
+
+
+def kept_columns(given: Sequence[str]) -> list[str]:
+    """The names in --keep id, --keep id,date and --keep '[id, "last, first"]'."""
+    names: list[str] = []
+    for value in given:
+        try:
+            listed = yaml.load(value, yaml.BaseLoader) if value.startswith("[") else value.split(",")
+        except yaml.YAMLError:
+            listed = [value]
+        names += [str(name).strip() for name in listed]
+    return list(dict.fromkeys(names))
 
 
 def predict_command(args: list[str]) -> None:
-    parser = run_parser("predict", "Print one line of JSON for each row, in input order.")
+    parser = run_parser("predict", "Answer each row, in input order: as lines of JSON, or in a file.")
     parser.add_argument("file", type=str, help="A table, a text file, an image, a folder of images, or -.")
+    parser.add_argument(
+        "--keep", action="append", help="Columns to copy beside the answers, such as id or id,date."
+    )
+    parser.add_argument("--out", help="Write a .csv, .jsonl or .parquet file, in place of printing.")
     add_reading(parser)
     parser.add_argument(
         "--monitor", action="store_true", help="Warn if the inputs drift from the calibration rows."
@@ -116,8 +165,11 @@ def predict_command(args: list[str]) -> None:
     parser.add_argument("--window", type=int | None, help="Rows read ahead; by default 64 batches.")
     parser.add_argument("--max_wait", type=float | None, help="Seconds that a row may wait for its window.")
     options = parser.parse_args(args)
+    out = None if options.out is None else Path(options.out).expanduser()
+    if out:
+        check_out(out, Path(options.file).expanduser())
     predictor = load(options.run, engine=options.engine, device=options.device, threads=options.threads)
-    answering = Answering(options.file, predictor.columns, options)
+    answering = Answering(options.file, predictor.columns, options, kept_columns(options.keep or ()))
     inputs, groups = tee(answering.rows())
     predictions = predictor.predictions(
         (row.input for row in inputs),
@@ -130,7 +182,10 @@ def predict_command(args: list[str]) -> None:
         **policy_of(options),
     )
     try:
-        answering.print_all(predictions)
+        if out:
+            answering.write_all(predictions, out, predictor.answer_columns)
+        else:
+            answering.print_all(predictions)
     finally:
         if predictor.truncated:
             logging.getLogger("eexit").warning(

@@ -4,15 +4,18 @@ import csv
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet
 
 from eexit.data import columns as names
 from eexit.data.cells import is_missing, read_inputs_at, read_strings_at
 from eexit.data.columns import ColumnChoice
 from eexit.data.layout import is_image, walk
 from eexit.data.readers import is_fasttext, read_tables
-from eexit.data.readers.arrow import stream_parquet
+from eexit.data.readers.arrow import StoredImage, stream_parquet
 from eexit.data.readers.delimited import SEPARATORS, Line, format_suffix, scan_lines
 from eexit.data.readers.grids import HEADER_SEARCH_ROWS, is_clear, is_number, is_sentence
 from eexit.data.rows import Columns
@@ -34,6 +37,8 @@ class InputRow:
     """An image's path, or a file and row such as "reviews.csv row 3"."""
     number: int = field(default=1, compare=False)
     """The number in `name`, or an image's place in its folder. Both count from 1."""
+    kept: tuple[Any, ...] = field(default=(), compare=False)
+    """Its cells in the columns that were asked for."""
 
 
 def scan_inputs(
@@ -45,11 +50,13 @@ def scan_inputs(
     group_column: str | None = None,
     encoding: str = "utf-8",
     limits: Limits | None = None,
+    keep: Sequence[str] = (),
 ) -> Iterator[InputRow]:
     """Stream a table, an image, a folder of images, or the lines of a .txt file or of `-`.
 
     Every line of a .txt file or of standard input is an input, a blank one too. In a table a wholly empty
-    row is no row. A bad row holds its error, and only a fault of the whole file is raised.
+    row is no row. A bad row holds its error, and only a fault of the whole file is raised. `keep` names the
+    columns whose cells each row carries. Lines have one, called text.
     """
     choice = ColumnChoice(text_columns, image_column, None, group_column, columns, prefix="--")
     reading = Reading(encoding, limits or Limits(), choice.expected, prefix="--")
@@ -61,10 +68,12 @@ def scan_inputs(
         rows = _images(file, columns.kind, reading)
     elif file is None or (format_suffix(file) == ".txt" and not named and not _is_table(file, reading)):
         rows = _lines(file, columns, reading)
+        if list(keep) == [LINE] and not named and columns.kind == "text":
+            return (replace(row, kept=(row.input if isinstance(row.input, str) else None,)) for row in rows)
     else:
         read = stream_parquet if file.suffix.lower() == ".parquet" else read_tables
-        return _table_rows(read(file, reading), choice, columns, reading)
-    if named:
+        return _table_rows(read(file, reading), choice, columns, reading, keep)
+    if named or keep:
         raise EexitError(
             f"{file or 'Standard input'} has no columns. Give a table, or leave out the column options."
         )
@@ -156,10 +165,11 @@ def _line_input(line: str, kind: InputKind, name: str, folder: Path, reading: Re
 
 
 def _table_rows(
-    tables: Iterable[DataTable], choice: ColumnChoice, stored: Columns, reading: Reading
+    tables: Iterable[DataTable], choice: ColumnChoice, stored: Columns, reading: Reading, keep: Sequence[str]
 ) -> Iterator[InputRow]:
     """The first table decides the input columns, so that no later row changes them."""
     columns: tuple[str, ...] = ()
+    kept: list[str] = []
     said: set[str] = set()
     for table in tables:
         for notice in table.notices:
@@ -168,11 +178,25 @@ def _table_rows(
                 said.add(notice)
         if not columns:
             columns = choice.inputs_of(table)[1]
+            kept = [_kept_column(table, name) for name in keep]
             if not (choice.texts or choice.image):
                 _check_substitutes(table, columns, stored)
         found = Columns(stored.kind, columns, stored.label, choice.group_of(table))
         for start in range(0, len(table), CHUNK_ROWS):
-            yield from _rows_at(table, range(start, min(start + CHUNK_ROWS, len(table))), found, reading)
+            positions = range(start, min(start + CHUNK_ROWS, len(table)))
+            cells = [table.cells(column, positions) for column in kept]
+            for at, row in enumerate(_rows_at(table, positions, found, reading)):
+                yield replace(row, kept=tuple(_copied(each[at]) for each in cells)) if kept else row
+
+
+def _kept_column(table: DataTable, name: str) -> str:
+    if (column := names.find_column(table, name)) is None:
+        raise EexitError(f"--keep: {table.name} has no column {name!r}, only {listed(table.kinds, 30)}.")
+    return column
+
+
+def _copied(cell: Any) -> Any:
+    return cell.read_bytes() if isinstance(cell, StoredImage) else cell
 
 
 def _check_substitutes(table: DataTable, columns: Sequence[str], stored: Columns) -> None:
@@ -216,3 +240,16 @@ def _rows_at(table: DataTable, positions: range, columns: Columns, reading: Read
     for index, position in enumerate(positions):
         group = groups[index].strip() if groups else None
         yield InputRow(inputs[index], group, table.place(position), table.numbers[position])
+
+
+def estimated_rows(path: str | Path) -> int | None:
+    """For a progress bar: a Parquet file's rows, or a text file's lines. None for other files."""
+    file = Path(path).expanduser()
+    if not file.is_file() or file.suffix.lower() not in (".parquet", ".csv", ".tsv", ".txt", ".jsonl"):
+        return None
+    with suppress(OSError, ValueError):  # The file's reader names these.
+        if file.suffix.lower() == ".parquet":
+            return pyarrow.parquet.read_metadata(file).num_rows
+        with file.open("rb") as opened:
+            return sum(block.count(b"\n") for block in iter(lambda: opened.read(2**20), b""))
+    return None

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -18,10 +19,12 @@ from eexit.run import DEFAULT_ENGINE, KINDS
 from eexit.run.certificate import Certificate, read_certificate
 from eexit.serving.drop_in import ClassificationPipeline
 from eexit.serving.engines import TOP_K, Call
+from eexit.serving.results import ANSWER_COLUMNS, as_frame
 from eexit.serving.rows import Given, OnError, Prediction, as_rows, check_size, is_one_input, read_ahead
 from eexit.serving.scheduler import Scheduler
 
 if TYPE_CHECKING:
+    import pandas
     import torch
 
     from eexit.models import Backbone
@@ -32,6 +35,10 @@ logger = logging.getLogger("eexit")
 
 COUNTING = threading.Lock()
 MOST_THREADS = 1024
+BOUNDS_LAPSE = (
+    "The certificate's bounds on the error of `label` are for the run's own budget and policy, and lapse "
+    "under this one. Its promise about sets still holds. `eexit evaluate` measures the error under any."
+)
 
 
 class Predictor:
@@ -59,6 +66,7 @@ class Predictor:
         self.columns = columns
         self.folder = folder
         self.truncated = 0
+        self.said_bounds_lapse = False
         if not certificate.certified:
             logger.warning("%s is not certified. %s", folder, certificate.statement)
 
@@ -72,7 +80,12 @@ class Predictor:
 
     def policy(self, changes: Mapping[str, Any]) -> Any:
         """When rows stop, after a caller's changes. It refuses those that the guarantee does not survive."""
-        return self.run.rule.under(changes)
+        rule = self.run.rule.under(changes)
+        changed = rule is not self.run.rule and not self.said_bounds_lapse
+        if changed and self.run.bounds_under(self.run.rule) and not self.run.bounds_under(rule):
+            logger.warning(BOUNDS_LAPSE)
+            self.said_bounds_lapse = True
+        return rule
 
     def monitor_scores(self) -> ArrayLike:
         """The calibration rows' scores, which a monitor compares later rows with."""
@@ -136,6 +149,25 @@ class Predictor:
         return in_order(scheduler, windows, on_error)
 
     stream = predictions
+
+    def to_frame(self, inputs: Any, **options: Any) -> "pandas.DataFrame":
+        """The predictions as a DataFrame with a column for each field. It keeps a pandas input's index.
+
+        The inputs and options are those of a call. With `on_error`, a bad row keeps its place, and its
+        message is in the column `error`.
+        """
+        if is_one_input(inputs, self.engine.kind):
+            inputs, group = [inputs], options.get("groups")
+            options["groups"] = [group] if isinstance(group, str | Real) else group
+        index = inputs.index if hasattr(inputs, "iloc") else None
+        on_error = options.pop("on_error", None)
+        return as_frame(partial(self.predictions, inputs, **options), self.answer_columns, index, on_error)
+
+    @property
+    def answer_columns(self) -> list[str]:
+        """The fields of a prediction that this predictor fills, in the order of a table."""
+        tested = "out_of_scope" in self.certificate.details
+        return [name for name in ANSWER_COLUMNS if tested or name != "out_of_scope"]
 
     def scheduler(
         self,

@@ -183,6 +183,15 @@ class Prediction:
     """Whether the set was empty before the fallback filled it. None from an export that cannot tell."""
     answered: bool | None = field(default=None, compare=False)
     """Whether `label` may be acted on without a person. None from an export that cannot tell."""
+    out_of_scope: bool | None = field(default=None, compare=False)
+    """Whether the row was flagged as unlike the train rows. None from a run without that test."""
+
+
+def is_blank(value: Input) -> bool:
+    """Whether a text, or either of a pair, is only white space. No such row is ever calibrated on."""
+    if isinstance(value, tuple):
+        return any(map(is_blank, value))
+    return isinstance(value, str) and not value.strip()
 
 
 def read_ahead(

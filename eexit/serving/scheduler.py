@@ -22,6 +22,7 @@ from eexit.serving.rows import (
     as_input,
     check_is_collection,
     is_absent,
+    is_blank,
     paired,
 )
 
@@ -77,6 +78,8 @@ class Scheduler:
         self.passed_over = [0] * len(self.queues)
         """For each stage, the batches that have entered since it last ran while rows waited for it."""
         self.finished: list[Stopped | Failed] = []
+        self.blank: set[int] = set()
+        """The rows under way that are never answered, whatever their logits."""
 
     def add(self, inputs: Sequence[Any], groups: Sequence[Any] | None = None) -> range:
         """Take more rows. The result has their numbers, which go on from those of the rows before."""
@@ -101,6 +104,11 @@ class Scheduler:
                 results[part.row] = part.error
             else:
                 results.update(as_predictions(part, self.labels, self.call.top_k))
+        for row in self.blank & results.keys() if self.blank else ():
+            self.blank.remove(row)
+            if isinstance(result := results[row], Prediction):
+                flagged = None if result.out_of_scope is None else True
+                results[row] = replace(result, answered=False, out_of_scope=flagged)
         return results
 
     def work(self) -> list[Stopped | Failed]:
@@ -143,6 +151,7 @@ class Scheduler:
                 checked[row] = as_input(value, self.engine.kind, row)
             except EexitError as error:
                 self.fail(row, error)
+        self.blank.update(row for row, value in checked.items() if is_blank(value))
         groups = {row: str(group) for row, _, group in given if not is_absent(group)}
         for grouped in (False, True):
             if ids := [row for row in checked if (row in groups) == grouped]:
@@ -218,8 +227,9 @@ def as_predictions(
     part: Stopped, labels: Sequence[str], top_k: int | None
 ) -> Iterator[tuple[int, Prediction]]:
     """Each stopped row's number and prediction."""
-    empty, answered = (
-        [None] * len(part.ids) if flags is None else flags.tolist() for flags in (part.empty, part.answered)
+    empty, answered, flagged = (
+        [None] * len(part.ids) if flags is None else flags.tolist()
+        for flags in (part.empty, part.answered, part.out_of_scope)
     )
     for at, (row, label) in enumerate(zip(part.ids.tolist(), part.labels.tolist(), strict=True)):
         members, probabilities = part.sets[at].nonzero()[0].tolist(), part.probabilities[at]
@@ -227,7 +237,10 @@ def as_predictions(
         for place, score in best_first(probabilities, [*members, label], top_k):
             scores.setdefault(labels[place], score)  # Two tokens of a language model may have one text.
         names, score = [labels[member] for member in members], float(probabilities[label])
-        yield row, Prediction(names, labels[label], part.depth, score, scores, empty[at], answered[at])
+        yield (
+            row,
+            Prediction(names, labels[label], part.depth, score, scores, empty[at], answered[at], flagged[at]),
+        )
 
 
 def best_first(

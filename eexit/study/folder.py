@@ -11,7 +11,7 @@ import yaml
 
 from eexit.data.rows import ROLES
 from eexit.errors import EexitError
-from eexit.files import leftovers, write_text
+from eexit.files import leftovers, spreadsheet_text, write_text
 from eexit.report.page import Block, Bullets, Folded, Heading, Paragraph, Picture, Table, render
 from eexit.run.certificate import CONFIG, REPORT
 from eexit.run.writing import sole_writer
@@ -74,7 +74,6 @@ def as_shown(value: object) -> str:
 
 PARTS = ".parts"
 """The measurements of each study, cell and seed. It also marks the folder as a study's."""
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 @dataclass(frozen=True)
@@ -148,4 +147,4 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
 
 
 def as_text(value: object) -> object:
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS) else value
+    return spreadsheet_text(value) if isinstance(value, str) else value

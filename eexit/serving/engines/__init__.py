@@ -16,7 +16,7 @@ from eexit.errors import EexitError
 from eexit.inputs import Input, InputKind
 
 TOP_K = 10
-REPORTED = ("sets", "label", "probabilities", "empty", "answered")
+REPORTED = ("sets", "label", "probabilities", "empty", "answered", "out_of_scope")
 """What a rule says of a row that stops."""
 
 
@@ -64,11 +64,12 @@ class Stopped:
     empty: NDArray[np.bool_] | None
     """None from an export whose graphs do not give it, as with `answered`."""
     answered: NDArray[np.bool_] | None
+    out_of_scope: NDArray[np.bool_] | None = None
 
     @classmethod
     def of(cls, ids: NDArray[np.int64], depth: int, values: Mapping[str, NDArray[Any]]) -> Self:
         """From arrays that are named as in `REPORTED`."""
-        flags = values.get("empty"), values.get("answered")
+        flags = values.get("empty"), values.get("answered"), values.get("out_of_scope")
         return cls(ids, values["sets"], values["label"], depth, values["probabilities"], *flags)
 
 
