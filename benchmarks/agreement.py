@@ -63,9 +63,8 @@ def main() -> None:
     stored = read_outputs(run.folder / LOGITS)[0]
     pool, texts = held_out(run, stored)
     answers = pipeline_labels(options.model, texts, run.label_names)
-    print(
-        f"The run's reference differs from the pipeline on {int((answers != pool.labels).sum())} of {len(pool)} rows."
-    )
+    differing = int((answers != pool.labels).sum())
+    print(f"The run's reference differs from the pipeline on {differing} of {len(pool)} rows.")
     found = []
     for level in options.levels:
         settings = run.settings.updated(agreement=level)

@@ -273,8 +273,8 @@ def describe_roles(roles: Roles) -> str:
         f"{'role':<11} {'rows':>10} {'classes':>8}  from",
     ]
     for role, rows in roles.rows.items():
-        classes = len(rows.labels[rows.labels != UNSEEN].unique())
-        lines.append(f"{role:<11} {len(rows):>10,} {classes:>8,}  {rows.origin}")
+        classes = f"{len(rows.labels[rows.labels != UNSEEN].unique()):,}" if columns.label else "-"
+        lines.append(f"{role:<11} {len(rows):>10,} {classes:>8}  {rows.origin}")
     return "\n".join([*lines, *(f"Note: {notice}" for notice in roles.notices)])
 
 

@@ -260,7 +260,8 @@ class MethodSettings(Settings):
         alpha: The share of rows whose set may miss the true label.
         budget: A row stops at the first exit whose set has at most this many labels.
         method: pathwise, auto, tight, stop_then_calibrate, single_exit, mondrian_label, mondrian_group,
-            hybrid, last_exit, naive, bonferroni, minse, avcs, fast_yet_safe or exit_rule.
+            hybrid, last_exit, naive, bonferroni, minse, avcs, fast_yet_safe or exit_rule. --agreement,
+            --max_accuracy_loss and --max_error choose their own.
         max_set_size: Search for the least compute at this mean set size. For auto, stop_then_calibrate and
             single_exit it is 1.10 times the last exit's unless given.
         max_flops: Search for the smallest sets at this fraction of the full model's FLOPs.

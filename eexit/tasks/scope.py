@@ -96,7 +96,9 @@ def keep_apart(roles: Roles, model: MultiExitModel, data: DataSettings, alpha: f
             f"train and design. {SAY_WHICH} That uses the data better."
         )
     elif calibration.marks is not None and (leaked := int((calibration.marks & LEAKED).count_nonzero())):
-        notices.append(f"{leaked:,} calibration inputs are also train or design inputs, and count as misses.")
+        notices.append(
+            f"{leaked:,} calibration inputs are also train or design inputs, and count as misses. {SAY_WHICH}"
+        )
     if data.repeats == "unknown" and calibration.marks is not None:
         check_enough(int((calibration.marks & SECOND).count_nonzero()), alpha, calibration.origin)
     rows["test"] = repeats.with_all_rows(rows["test"], roles.test_by_row)

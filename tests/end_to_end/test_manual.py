@@ -17,6 +17,7 @@ PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").g
 TOO_LARGE = re.compile("cifar|cuda|intents-gpu|--config (ddp|wandb)")
 """These need a download or a GPU. Other tests parse every recipe, and run DDP and W&B."""
 MODEL = "sentence-transformers/all-MiniLM-L12-v2"
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 QUICK = "--trainer.max_epochs 2 --trainer.accelerator cpu --trainer.enable_progress_bar false"
 QUICK_GENERATION = "--generation.new_tokens 8 --generation.thresholds 2 --training.tokens 2000"
 
@@ -24,13 +25,14 @@ pytestmark = pytest.mark.xdist_group("manual")
 
 
 @pytest.fixture(scope="module")
-def follow(checkpoint, tmp_path_factory):
+def follow(checkpoint, trained_classifier, tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
     for seed, name in enumerate(["intents", "reviews", "new", "march", "fresh", "old", "recent", "texts"]):
         tiny.write_csv(folder / f"{name}.csv", tiny.sentences(400, seed))
     texts = [text for text, _ in tiny.sentences(240, seed=9)]
     (folder / "texts.txt").write_text("\n".join(texts))
     tiny.write_csv(folder / "texts.csv", [(text,) for text in texts], ["text"])
+    tiny.write_csv(folder / "logs.csv", [(text,) for text, _ in tiny.sentences(400, seed=8)], ["text"])
     (folder / "articles").mkdir()
     for place, split in enumerate(["train", "validation", "test"]):
         lines = (f" = Article {n} = \n{texts[n]}\n" for n in range(place, len(texts), 3))
@@ -39,7 +41,15 @@ def follow(checkpoint, tmp_path_factory):
         np.savez(folder / name, **arrays())
     decoder = tiny_decoders.save_checkpoint("gpt2", folder / "decoder")
 
+    def looser(source):
+        """With a tiny classifier, and a level that so few rows can support."""
+        return re.sub(r"(agreement[ =])0\.9\d", r"\g<1>0.9", source).replace(
+            CLASSIFIER, str(trained_classifier)
+        )
+
     def stand_ins(command):
+        if command.startswith("eexit speedup"):
+            return f"{looser(command)} {QUICK} --model.exits [1] --model.pooling fixed"
         if not command.startswith("eexit fit"):
             return command.replace("FOLDER", "articles").replace(
                 "calibration_rows 1000", "calibration_rows 40"
@@ -55,7 +65,7 @@ def follow(checkpoint, tmp_path_factory):
         done = 0
         for language, source in re.findall(r"```(sh|python)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
             if language == "python" and examples:
-                exec(source.replace(MODEL, str(checkpoint("bert"))), {"eexit": eexit})
+                exec(looser(source).replace(MODEL, str(checkpoint("bert"))), {"eexit": eexit})
                 done += 1
             for command in source.replace("\\\n", "").splitlines() if language == "sh" else ():
                 if command.startswith("eexit ") and not TOO_LARGE.search(command):
@@ -75,6 +85,7 @@ def follow(checkpoint, tmp_path_factory):
     "page",
     [
         "python",
+        "speedup",
         "predicting",
         "speed",
         "data",

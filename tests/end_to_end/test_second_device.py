@@ -39,6 +39,9 @@ COMMANDS = {
     "fitted": f"fit {CLASSIFIER} --out {{out}}",
     "joint": f"fit {CLASSIFIER} --training.regime joint --plain true --cpu_threshold false --out {{out}}",
     "images": f"fit --data.path sklearn:digits {IMAGES} {QUIET} --model.backbone {{vit}} --out {{out}}",
+    "faster": f"speedup {{classifier}} {ROLES} {QUIET} --model.exits [0,2] --agreement 0.9 --out {{out}}",
+    "predict faster": "predict {faster} {test}",
+    "evaluate faster": "evaluate {faster}",
     "evaluate images": "evaluate {images}",
     "predict": "predict {fitted} {test}",
     "evaluate": "evaluate {fitted} --json",
@@ -112,7 +115,7 @@ class Machine:
 
 
 @pytest.fixture(scope="module")
-def machine(checkpoint, tmp_path_factory):
+def machine(checkpoint, trained_classifier, tmp_path_factory):
     folder = tmp_path_factory.mktemp("second_device")
     roles = tiny.write_roles(folder, sizes=(64, 32, 40, 24))
     files = roles | {
@@ -124,6 +127,7 @@ def machine(checkpoint, tmp_path_factory):
         "study": folder / "study.yaml",
     }
     files["vit"] = checkpoint("vit")
+    files["classifier"] = str(trained_classifier)
     trained = {
         "data": roles,
         "model": {"backbone": files["bert"], "exits": [2, 4]},

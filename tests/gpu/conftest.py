@@ -34,7 +34,7 @@ def build(checkpoint):
         torch.manual_seed(0)  # After the checkpoint, which draws numbers only the first time.
         kind = "text" if family in tiny.TEXT_FAMILIES else "image"
         model = MultiExitModel(load_backbone(settings), settings, n_labels, kind).eval()
-        for head in model.heads:
+        for head in model.heads.heads[: -1 if settings.keep_head else None]:
             torch.nn.init.normal_(head[-1].weight, std=0.3)
             torch.nn.init.normal_(head[-1].bias, std=0.1)
         if kind == "text":

@@ -8,12 +8,13 @@ import torch
 from PIL import Image
 
 from eexit.bench.contestants import RowWindow, stopped_rows
-from eexit.serving.engines.eager import EagerEngine
+from eexit.serving.engines.eager import EagerBf16, EagerEngine
 
 pytest.importorskip("triton", reason="Triton is not installed")
 
 from eexit.conformal.outputs import Rows
 from eexit.errors import EexitError
+from eexit.methods import agreement
 from eexit.methods.pathwise import PathwiseRule
 from eexit.methods.routing import route
 from eexit.methods.scoring import Scoring
@@ -123,6 +124,19 @@ def test_logits_are_the_models_own(build, device, family, options):
     expected = EagerEngine(model).logits(inputs)
     torch.testing.assert_close(engine.logits(inputs), expected, atol=2e-4, rtol=2e-4)
     torch.testing.assert_close(engine.logits(inputs[:1]), expected[:1], atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize(("family", "batch_size"), [("bert", 1), ("gpt2", 2)])
+def test_a_kept_head_follows_an_exit_on_the_embeddings(build, device, family, batch_size):
+    model = build(family, device, 2, keep_head=True, exits=(0, 2), pooling="tokens")
+    engine, gates = Graphs(model), (agreement.Gate(), agreement.Gate(carry=0.5))
+    torch.testing.assert_close(engine.logits(TEXTS[:2])[:, -1], model.reference(TEXTS[:2]), atol=2e-4, rtol=0)
+    middle = float(gates[0].confidence(EagerEngine(model).logits(TEXTS[:6])[:, 0]).quantile(0.5))
+    rule = agreement.AgreementRule(schedule=(0, 1, 2), gates=gates, threshold=middle)
+    assert {0} < check(engine, TEXTS[:6], rule, batch_size)
+    rounded = GraphsBf16(model).logits(TEXTS[:1])[:, -1]
+    torch.testing.assert_close(rounded, model.reference(TEXTS[:1]), atol=0.1, rtol=0)
+    torch.testing.assert_close(EagerBf16(model).logits(TEXTS[:1])[:, -1], rounded, atol=0.1, rtol=0)
 
 
 def test_bfloat16_serves_the_logits_that_it_is_calibrated_on(build, device):

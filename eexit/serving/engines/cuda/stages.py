@@ -13,7 +13,7 @@ from eexit.devices import serving
 from eexit.errors import EexitError
 from eexit.inputs import probe_inputs
 from eexit.models import Hidden, MultiExitModel
-from eexit.models.backbone import Batch, StoredBackbone
+from eexit.models.backbone import Backbone, Batch, StoredBackbone
 from eexit.models.heads import FixedLength
 from eexit.serving.engines.cuda.device import Cuda
 
@@ -57,6 +57,11 @@ def embed(model: MultiExitModel, batch: Batch) -> Tensor:
     return model.backbone.embed(batch).values.contiguous()
 
 
+def last_block(backbone: Backbone, flow: Flow) -> tuple[Tensor, Tensor | None]:
+    hidden = backbone.last_block(flow)
+    return hidden.values, hidden.lengths
+
+
 def summarise(
     model: MultiExitModel, index: int, layers: tuple[nn.Module, ...], values: Tensor, lengths: Tensor | None
 ) -> Tensor:
@@ -76,7 +81,8 @@ class CompiledStages:
     def __init__(self, gpu: Cuda, model: MultiExitModel) -> None:
         self.gpu, self.model, self.is_text = gpu, model, model.kind != "image"
         # A bfloat16 backbone leaves its blocks to the one inside it. The copy shares the weights.
-        self.backbone: Any = copy.copy(getattr(model.backbone, "inner", model.backbone))
+        self.uncompiled: Backbone = getattr(model.backbone, "inner", model.backbone)
+        self.backbone: Any = copy.copy(self.uncompiled)
         if not isinstance(self.backbone, StoredBackbone):
             raise EexitError(
                 "The graphs engines cannot capture a backbone of your own. Use the eager engine."
@@ -88,6 +94,7 @@ class CompiledStages:
         self.longest: int = backbone.preprocessor.spec.max_length if self.is_text else 1
         self.embed, self.summarise = gpu.compile(embed), gpu.compile(summarise)
         self.token_mask = gpu.compile(token_mask)
+        self.last_block = gpu.compile(last_block)
         self.example = model.prepare(probe_inputs(model.kind)[:1])
 
     def token_bucket(self, length: int) -> int:
@@ -134,7 +141,10 @@ class CompiledStages:
 
     def run(self, flow: Flow, depth: int) -> Flow:
         for index in range(flow.depth, depth):
-            flow = replace(flow, values=self.backbone.block(index, flow), depth=index + 1)
+            if self.model.settings.keep_head and index + 1 == self.model.depths[-1]:
+                flow = Flow(*self.last_block(self.uncompiled, flow), depth=index + 1)
+            else:
+                flow = replace(flow, values=self.backbone.block(index, flow), depth=index + 1)
         return flow
 
     def reach(
