@@ -164,7 +164,7 @@ def _notices(sources: Sources, chosen: Mapping[str, Split], reasons: Mapping[Spl
     if chosen["calibration"] != chosen["test"]:
         notices.append(
             f"Calibration comes from {chosen['calibration'].origin} and test from {chosen['test'].origin}. "
-            "The guarantee covers rows like the calibration rows, so test coverage may differ. "
+            "The guarantee covers rows like the calibration rows, so the test rows may fare differently. "
             "Name one source for both roles to have it divided at random."
         )
     return notices
