@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from eexit.bench import EXPORTED, BenchSettings
 from eexit.bench.classifier import DEFAULT_BATCH_SIZES, bench_classifier, check_engines, rows_for
 from eexit.bench.timing import Timings
-from eexit.bench.workloads import Replay, RunWorkload, spread
+from eexit.bench.workloads import ExportWorkload, Replay, RunWorkload, spread
 from eexit.config import refuse_unknown, with_options
 from eexit.data.settings import Data, DataSettings, as_data
 from eexit.devices import announce, choose_device, use_threads
@@ -36,7 +37,7 @@ def benchmark(
     """Paired timings against the baselines, as plain data. Nothing in the run folder changes.
 
     Args:
-        run: The run folder. A replay needs none.
+        run: The run folder, or an export, which is timed beside its run. A replay needs none.
         settings: What to time.
         data: Other rows to time on; by default the run's test rows.
         backbone: For a run built on a backbone of your own, an instance of it.
@@ -48,7 +49,7 @@ def benchmark(
     threads = torch.get_num_threads()
     use_threads(settings.threads)
     try:
-        return timed(None if run is None else open_run(run), settings, data, backbone)
+        return timed(None if run is None else open_run(run, or_export=True), settings, data, backbone)
     finally:
         use_threads(threads)
 
@@ -56,6 +57,8 @@ def benchmark(
 def timed(
     opened: Run | None, settings: BenchSettings, data: DataSettings | None, backbone: Backbone | None
 ) -> Timings:
+    if opened and opened.kind == "export" and not settings.replay:
+        settings = replace(settings, engine=[*settings.engines, opened.certificate.engine])
     device = timed_device(settings, opened)
     announce(device)
     if opened and opened.kind == "language_model" and not settings.replay:
@@ -67,6 +70,8 @@ def timed(
         return bench_classifier(replay, [str(label) for label in range(replay.model.n_labels)], settings)
     if opened is None:
         raise EexitError("Give a run folder, or --replay with a model's shape.")
+    if opened.kind == "export":
+        return bench_classifier(ExportWorkload(opened, device, data), opened.label_names, settings)
     return bench_classifier(RunWorkload(opened, device, data, backbone), opened.label_names, settings)
 
 

@@ -38,6 +38,7 @@ from eexit.serving.engines.eager import EagerEngine
 from eexit.serving.engines.onnx import ExportedPredictor, OnnxEngine
 from eexit.serving.engines.onnx.writing import add_rule, check_exportable, write_stages
 from eexit.tasks.classification.engines import EnginePlan
+from eexit.tasks.classification.exported import source_run
 from eexit.tasks.classification.rows import StoredRoles, other_rows
 
 logger = logging.getLogger("eexit")
@@ -69,6 +70,9 @@ class Workload(ABC):
 
 
 class RunWorkload(Workload):
+    moved: DataSettings | None = None
+    """Where the run's data is now, if it has moved."""
+
     def __init__(
         self, run: Run, device: torch.device, data: DataSettings | None, backbone: Backbone | None
     ) -> None:
@@ -84,7 +88,7 @@ class RunWorkload(Workload):
 
     @cached_property
     def roles(self) -> StoredRoles:
-        return StoredRoles(self.run, read_outputs(self.run.folder / LOGITS)[0])
+        return StoredRoles(self.run, read_outputs(self.run.folder / LOGITS)[0], self.moved)
 
     def train_rows(self) -> LabelledRows | None:
         """None for a recalibrated run, whose data holds no train rows, and where the data has gone."""
@@ -100,7 +104,7 @@ class RunWorkload(Workload):
     @cached_property
     def same_rows(self) -> Recalibrator:
         check_takes_engines(self.run)
-        return Recalibrator(self.run, self.model)
+        return Recalibrator(self.run, self.model, self.moved)
 
     def served(self, kind: type[EagerEngine]) -> tuple[EagerEngine, Rule, Metrics]:
         if served := self.run.served_by(engine_key(kind.name, self.model.device.type)):
@@ -117,6 +121,29 @@ class RunWorkload(Workload):
         write_export(folder, self.same_rows, int8, CALIBRATION_BATCH)
         predictor = ExportedPredictor(folder, torch.get_num_threads())
         return predictor.engine, self.same_rows.method.schedule, Metrics(read_json(folder / METRICS))
+
+
+class ExportWorkload(RunWorkload):
+    """An export's own graphs, beside the run that it was made from, which has the baselines' model."""
+
+    def __init__(self, export: Run, device: torch.device, data: DataSettings | None) -> None:
+        try:
+            run, options = source_run(export)
+        except EexitError as error:
+            raise EexitError(
+                f"{export.folder} is timed beside the run that it was made from, and that run is gone or has "
+                "changed. Give a run, with --engine onnx or onnx-int8."
+            ) from error
+        self.moved = DataSettings(**options["data"])
+        super().__init__(run, device, data, None)
+        self.export = export
+        self.title = str(export.folder)
+
+    def exported(self, folder: Path, int8: bool) -> tuple[OnnxEngine, Sequence[int], Metrics]:
+        if int8 != (self.export.certificate.precision == "int8"):
+            return super().exported(folder, int8)
+        predictor = ExportedPredictor(self.export.folder, torch.get_num_threads())
+        return predictor.engine, self.export.rule.schedule, self.export.metrics
 
 
 TOKENS = 128

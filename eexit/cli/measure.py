@@ -47,7 +47,7 @@ def evaluate_command(args: list[str]) -> None:
 
 def bench_command(args: list[str]) -> None:
     parser = Parser(prog="eexit bench", description="Time a run against its baselines, on the same rows.")
-    parser.add_argument("run", nargs="?", help="The run folder.")
+    parser.add_argument("run", nargs="?", help="The run folder, or an export.")
     parser.add_argument("--json", action="store_true", help="Print the timings as JSON.")
     parser.add_class_arguments(BenchSettings)
     parser.add_class_arguments(DataSettings, "data")

@@ -180,6 +180,13 @@ def test_an_int8_export_ends_in_float32_and_is_measured_against_the_model(run, a
     found = agreement(predictor(FRESH), answers)
     assert found >= 0.9
     assert eexit.evaluate(export, pd.DataFrame({"text": FRESH})).agreement == pytest.approx(found)
+    timed = eexit.benchmark(
+        export, data=pd.DataFrame({"text": FRESH[:64]}), batch_size=32, rows=64, repeats=2, outside=False
+    )
+    lines = {(row["engine"], row["name"]): row for row in timed["batches"][0]["contestants"]}
+    assert lines["onnx-int8", "early exit"]["agreement"] == agreement(predictor(FRESH[:64]), answers[:64])
+    assert lines["onnx-int8", "early exit"]["test_agreement"] == export.metrics.agreement
+    assert lines["eager", "stock model"]["agreement"] == 1
 
 
 def test_fit_keeps_a_head_and_matches_the_datas_labels_to_it(trained_classifier, answers, tmp_path):

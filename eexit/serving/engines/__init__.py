@@ -3,6 +3,7 @@
 This module says what the scheduler asks of an engine. It needs no torch.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -16,6 +17,7 @@ from eexit.errors import EexitError
 from eexit.inputs import Input, InputKind
 
 TOP_K = 10
+FEW_VALUES = 256
 REPORTED = ("sets", "label", "probabilities", "empty", "answered", "out_of_scope")
 """What a rule says of a row that stops."""
 
@@ -170,6 +172,13 @@ def room_for(
         if rows == batch_size:
             break
     return rows, rows == batch_size
+
+
+def all_finite(logits: NDArray[np.float32]) -> bool:
+    """A stage leaves none of numpy's code in the processor's cache, so a few values are quicker in Python."""
+    if logits.size <= FEW_VALUES:
+        return math.isfinite(sum(logits.ravel().tolist()))
+    return bool(np.isfinite(logits).all())
 
 
 def not_finite(row: int) -> EexitError:

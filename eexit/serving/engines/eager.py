@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -34,6 +33,7 @@ from eexit.serving.engines import (
     InputRows,
     StageResult,
     Stopped,
+    all_finite,
     not_finite,
     room_for,
 )
@@ -212,7 +212,7 @@ class EagerEngine(Engine):
         start, stop = (-1, *rule.schedule)[position : position + 2]
         batch, logits = self.run_blocks(ActiveBatch.join(parts), start, stop)
         logits = logits.cpu()
-        if not np.isfinite(logits.numpy()).all():  # One pass, where torch makes five.
+        if not all_finite(logits.numpy()):
             raise not_finite(int(batch.ids[~logits.isfinite().all(-1)][0]))
         state, stops = rule.advance(batch.state, position, logits)
         batch = ActiveBatch(batch.ids, batch.hidden, state, batch.logits)
@@ -227,8 +227,9 @@ class EagerEngine(Engine):
 
     def room(self, queue: Sequence[ActiveBatch], call: Call) -> tuple[int, bool]:
         """Later rows do not join a batch if they would add too much padding to it."""
-        if call.batch_size == 1:
-            return 1, True
+        if len(queue) == 1 or call.batch_size == 1:  # Nothing would be padded.
+            rows = min(len(queue[0]), call.batch_size)
+            return rows, rows == call.batch_size
         on_cpu = max(LEAST_PADDING, PADDING_PER_THREAD * torch.get_num_threads())
         most_padding = on_cpu if self.device.type == "cpu" else math.inf
         shapes = ((len(part), part.tokens) for part in queue)

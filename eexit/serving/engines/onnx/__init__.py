@@ -169,8 +169,9 @@ class OnnxEngine(Engine):
         return run_graph(self.graphs[position], self.depths[position], OnnxBatch.join(parts), monitored)
 
     def room(self, queue: Sequence[OnnxBatch], call: Call) -> tuple[int, bool]:
-        if call.batch_size == 1:
-            return 1, True
+        if len(queue) == 1 or call.batch_size == 1:  # Nothing would be padded.
+            rows = min(len(queue[0]), call.batch_size)
+            return rows, rows == call.batch_size
         return self.fitting(((len(part), part.tokens) for part in queue), call)
 
     def input_rows(self, tokens: Sequence[Any]) -> InputRows:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from eexit.conformal.exchangeability import confidence
 from eexit.preprocessing import Arrays
-from eexit.serving.engines import REPORTED, StageResult, Stopped, not_finite
+from eexit.serving.engines import REPORTED, StageResult, Stopped, all_finite, not_finite
 
 NEXT = "next."
 LENGTHS = "lengths"
@@ -86,8 +86,7 @@ class Graph:
         self.outputs = [name.removeprefix(NEXT) for name in self.asked]
 
     def __call__(self, values: Arrays) -> Arrays:
-        feed = {name: values[name] for name in self.inputs}
-        feed.update((name, values[name]) for name in self.optional if name in values)
+        feed = {name: values[name] for name in self.inputs + self.optional if name in values}
         return values | dict(zip(self.outputs, self.session.run(self.asked, feed), strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -153,12 +152,11 @@ def run_graph(
 ) -> StageResult:
     """One stage, with its exit test."""
     values = graph(batch.values)
-    finite = np.isfinite(values["logits"])
-    if np.count_nonzero(finite) < finite.size:  # On a few values, counting is quicker than `all` or `any`.
-        raise not_finite(int(batch.ids[~finite.all(-1)][0]))
+    if not all_finite(values["logits"]):
+        raise not_finite(int(batch.ids[~np.isfinite(values["logits"]).all(-1)][0]))
     stop, confidences = values["stop"], confidence(values["logits"]) if monitored else None
     running = OnnxBatch(batch.ids, values)
-    if not (stopping := np.count_nonzero(stop)):
+    if not (stopping := sum(stop.tolist())):
         return StageResult([], running, confidences)
     answers = {name: values[name] for name in REPORTED if name in values}
     if "probabilities" not in answers:  # An older export's graphs give only the logits.
