@@ -30,7 +30,7 @@ from eexit.models.adapters import hub, text, vision
 from eexit.pipeline.engines import Recalibrator, check_takes_engines, write_export
 from eexit.preprocessing import TextPreprocessor, TextSpec
 from eexit.records import Metrics
-from eexit.run.certificate import LOGITS, METRICS, engine_key, read_json
+from eexit.run.certificate import LOGITS, engine_key
 from eexit.run.folder import Run
 from eexit.run.logits import read_outputs
 from eexit.run.models import load_model
@@ -120,7 +120,7 @@ class RunWorkload(Workload):
         check_exportable(self.run.rule)
         write_export(folder, self.same_rows, int8, CALIBRATION_BATCH)
         predictor = ExportedPredictor(folder, torch.get_num_threads())
-        return predictor.engine, self.same_rows.method.schedule, Metrics(read_json(folder / METRICS))
+        return predictor.engine, predictor.run.rule.schedule, predictor.run.metrics
 
 
 class ExportWorkload(RunWorkload):

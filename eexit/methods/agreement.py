@@ -289,6 +289,16 @@ class Agreement(Method):
             kept = fewer
         return [self.schedule[place] for place in (*kept, -1)]
 
+    @property
+    def merges_by_time(self) -> bool:
+        """Whether an export times these exits again, and drops those that do not pay there."""
+        settings = self.settings
+        return bool(self.gates) and settings.choose_by == "time" and settings.schedule.exits == "auto"
+
+    def never_leaving(self) -> Rule:
+        """A rule that does every gate's work and lets no row leave, for timing."""
+        return AgreementRule(schedule=self.schedule, gates=self.gates, threshold=math.inf)
+
     def with_float32_after(self, design: ExitOutputs | None) -> Self:
         """The method for int8 stages, where rows that their last exit is unsure of run again in float32.
 

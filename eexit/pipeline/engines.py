@@ -1,5 +1,6 @@
 """Thresholds for further engines and for exports, from a finished run's own calibration rows."""
 
+import copy
 import logging
 import os
 import tempfile
@@ -19,6 +20,7 @@ from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.files import to_json, write_text
 from eexit.inputs import probe_inputs
+from eexit.methods.agreement import Agreement
 from eexit.methods.method import Method
 from eexit.models.backbone import Backbone
 from eexit.models.flops import with_latency
@@ -44,6 +46,7 @@ from eexit.run.logits import read_outputs
 from eexit.run.models import load_model
 from eexit.run.writing import Assessment, check_out, finish, new_run, write_origin
 from eexit.serving.engines.onnx import ROUNDING, ExportedPredictor, OnnxEngine
+from eexit.serving.engines.onnx.latency import exported_latency
 from eexit.serving.engines.onnx.writing import CHECKED_ROWS, add_rule, check_exportable, write_stages
 from eexit.serving.predictor import Predictor
 from eexit.tasks import EngineOutputs, Evidence
@@ -216,7 +219,11 @@ def export(
 
 
 def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) -> None:
-    run, schedule = same.run, same.method.schedule
+    run, method = same.run, same.method
+    same = copy.copy(same)  # The export's path is its own, and other engines may follow.
+    if isinstance(method, Agreement) and method.merges_by_time:
+        same.method = merged_by_time(method, same, int8)
+    schedule = same.method.schedule
     logger.info("Writing %d stages.", len(schedule))
     twice = int8 and run.rule.follows_model
     manifest = write_stages(folder, same.model, schedule, int8, fallback=twice)
@@ -250,6 +257,21 @@ def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) 
     write_text(folder / METRICS, to_json(metrics))
     options = {"run": str(run.folder.resolve()), "data": asdict(same.own.settings)}
     write_text(folder / ORIGIN, to_json(Origin(command="export", options=options)))
+
+
+def merged_by_time(method: Agreement, same: Recalibrator, int8: bool) -> Agreement:
+    """Drop the exits that do not pay in ONNX Runtime. It is timed on design rows, if they can be read."""
+    logger.info("Timing the stages.")
+    design = replace(same.stored["design"], label_names=same.run.label_names)
+    readable = "design" in same.own.roles.rows
+    inputs = same.own.fitted("design").inputs if readable else probe_inputs(same.model.kind)
+    merged = replace(method, schedule=method.schedule[-1:], gates=())
+    latency = exported_latency(
+        same.model, method.never_leaving(), merged.never_leaving(), int8, design, inputs
+    )
+    timed = replace(design, costs=replace(design.costs, latency=latency))
+    chosen = method.designed(timed, len(same.stored["calibration"].main))
+    return replace(chosen, search=method.search | chosen.search)
 
 
 def add_float32_step(folder: Path, manifest: dict[str, Any], same: Recalibrator, batch_size: int) -> None:

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,6 +19,9 @@ from eexit.errors import EexitError
 from eexit.models import ModelSettings, MultiExitModel, storage
 from eexit.models.adapters import load_backbone
 from eexit.models.flops import FlopsModel, count
+from eexit.pipeline.engines import Recalibrator, merged_by_time
+from eexit.run.models import load_model
+from eexit.serving.engines.onnx import latency
 from tests import tiny
 
 QUICK = {"trainer": {"max_epochs": 2, "enable_progress_bar": False, "logger": False}, "head_lr": 0.02}
@@ -187,6 +192,20 @@ def test_an_int8_export_ends_in_float32_and_is_measured_against_the_model(run, a
     assert lines["onnx-int8", "early exit"]["agreement"] == agreement(predictor(FRESH[:64]), answers[:64])
     assert lines["onnx-int8", "early exit"]["test_agreement"] == export.metrics.agreement
     assert lines["eager", "stock model"]["agreement"] == 1
+
+
+@pytest.mark.parametrize(("staged", "pay"), [(1.0, True), (9.0, False)])
+def test_an_export_by_time_merges_stages_whose_exits_do_not_pay(run, monkeypatch, staged, pay):
+    same, timed = Recalibrator(run, load_model(run, "cpu")), []
+    seconds = {"staged": np.full((3, 2), staged), "merged": np.ones((3, 2))}
+    monkeypatch.setattr(latency, "written", lambda *arguments: None)
+    monkeypatch.setattr(latency, "take_turns", lambda _, rows, *others: timed.extend(rows) or seconds)
+    method = replace(same.method, settings=run.settings.updated(choose_by="time"))
+    assert method.merges_by_time and not same.method.merges_by_time
+    chosen = merged_by_time(method, same, int8=True)
+    assert bool(chosen.gates) == pay and chosen.schedule[-1] == method.schedule[-1]
+    assert chosen.search["cost_unit"] == "time" and chosen.search["exit_costs"][-1] == pytest.approx(1)
+    assert timed and set(timed) <= set(same.own.fitted("design").inputs)
 
 
 def test_fit_keeps_a_head_and_matches_the_datas_labels_to_it(trained_classifier, answers, tmp_path):

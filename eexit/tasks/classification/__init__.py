@@ -87,8 +87,9 @@ class Classification(Task):
             }
         outputs |= {role: exit_outputs(model, each, role, request.batch_size) for role, each in rows.items()}
         if settings.needs_timing and "design" in outputs:
-            # The design rows' inputs are not stored, and the fresh rows may influence no choice.
-            outputs["design"] = with_latency(outputs["design"], model, probe_inputs(model.kind))
+            # The design rows may be gone, and the fresh rows may influence no choice.
+            timed = fitted.rows["design"].inputs if fitted else probe_inputs(model.kind)
+            outputs["design"] = with_latency(outputs["design"], model, timed)
         columns = replace(
             run.columns, group=data.given("group_column") or run.columns.group, cluster=scope.cluster_column
         )
