@@ -2,7 +2,6 @@
 
 import json
 import shutil
-
 from dataclasses import replace
 
 import numpy as np

@@ -25,7 +25,12 @@ from eexit.serving.scheduler import Scheduler
 
 
 def exported_latency(
-    model: MultiExitModel, staged: Rule, merged: Rule, int8: bool, design: ExitOutputs, inputs: Sequence[Input]
+    model: MultiExitModel,
+    staged: Rule,
+    merged: Rule,
+    int8: bool,
+    design: ExitOutputs,
+    inputs: Sequence[Input],
 ) -> Costs:
     """Seconds for a mean row. The blocks share one stage's time by their FLOPs, and the exits the rest.
 
