@@ -73,7 +73,7 @@ def one_exit(model: MultiExitModel, depth: int) -> MultiExitModel:
         width = cut.pooled(model.on_device(probe_inputs(model.kind)))[0].shape[1]
         head: Any = make_head(model.settings.head, width, model.n_labels, 0.0, model.backbone)
     head = head.to(model.device).eval().requires_grad_(False) if index is None else model.heads[index]
-    cut.heads = Heads([head], [width])
+    cut.heads, cut.detectors = Heads([head], [width]), nn.ModuleList()
     return cut
 
 
@@ -142,7 +142,7 @@ def without_stops(rule: Rule) -> Rule:
     """A rule that a GPU's kernel covers keeps its type, with a budget that no set meets."""
     if rule.stops_by_set_size:
         return rule.model_copy(update={"budget": 0, "on_empty": "all_labels"})
-    return NeverStops(schedule=rule.schedule, rule=rule)
+    return NeverStops(schedule=rule.schedule, rule=rule, scope_test=rule.scope_test)
 
 
 def without_exits(engine: OnnxEngine, n_blocks: int) -> OnnxEngine:

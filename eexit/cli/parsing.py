@@ -16,7 +16,7 @@ ENGINES_HELP = "Engines to calibrate besides eager, each with its own threshold,
 NOT_POLICY = {"run", "data", "inputs", "groups", "monitor", "backbone", "engine", "device"}
 NOT_POLICY |= {"batch_size", "window", "max_wait", "on_error"}
 
-NAMES = re.compile(r"\.out|.*\.data\.(path|name|train|design|calibration|test)|.*_columns?")
+NAMES = re.compile(r"\.out|.*\.data\.(path|name|train|design|calibration|test|strange)|.*_columns?")
 """Options whose values name a file, a split or a column."""
 YAML_TAG = "tag:yaml.org,2002:"
 

@@ -58,6 +58,8 @@ class DataSettings(Settings):
         revision: The hub data set's branch, tag or commit. Ignored when the path is local.
         new_clusters: At recalibration, your word that no cluster in these rows trained or designed the run.
             It is needed only for a cluster column that the run was not fitted with.
+        strange: A file or folder with examples of rows that are out of scope. They need no labels. Half
+            sharpen the out-of-scope test, and half measure it. `eexit evaluate` measures on all.
     """
 
     prefix = "--data."
@@ -89,9 +91,10 @@ class DataSettings(Settings):
     literal_labels: bool = False
     revision: Name = None
     new_clusters: bool = False
+    strange: Name = None
 
     def __post_init__(self) -> None:
-        for option in ("path", *ROLES):
+        for option in ("path", "strange", *ROLES):
             if is_in_memory(value := getattr(self, option)):
                 setattr(self, option, stored_copy(value, cache_root()))
         super().__post_init__()
@@ -105,6 +108,7 @@ class DataSettings(Settings):
             "label_column",
             "group_column",
             "cluster_column",
+            "strange",
             *ROLES,
         ):
             setattr(self, option, self.given(option))
@@ -142,10 +146,10 @@ class DataSettings(Settings):
     def absolute(self) -> Self:
         """A copy that finds the same rows from any working directory."""
         paths: dict[str, Any] = {}
-        for option in ("path", *ROLES):
+        for option in ("path", "strange", *ROLES):
             value = getattr(self, option)
             local = value and Path(value).expanduser().exists()
-            if local and (option == "path" or not is_split_of(self.given("path"), value)):
+            if local and (option not in ROLES or not is_split_of(self.given("path"), value)):
                 paths[option] = str(Path(value).expanduser().absolute())
         return replace(self, **paths)
 

@@ -177,6 +177,14 @@ def measure(rule: Rule, outputs: ExitOutputs, promised: float | None = None) -> 
     return rule.summarised(measured, figures["label"].long(), outputs)
 
 
+def strange_figures(rule: Rule, outputs: ExitOutputs) -> dict[str, float]:
+    """What becomes of examples of strange rows, which have no label."""
+    figures = row_figures(rule, outputs, own=False)
+    figures["answered_rate"] = figures["answered"]
+    names = ("answered_rate", "out_of_scope_rate", "flops_fraction")
+    return {"n_test": len(outputs)} | {name: float(figures[name].mean()) for name in names if name in figures}
+
+
 def drift_scores(outputs: ExitOutputs, exits: Sequence[int] | None = None) -> np.ndarray:
     """[rows, scores] that need no label: the confidence at some exits, and the row's size.
 

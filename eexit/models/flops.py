@@ -81,6 +81,15 @@ def exit_costs(
     return Costs(depths, blocks.shape[1] - 1, backbone, heads.mean(0), full, row_heads=heads)
 
 
+def with_detectors(costs: Costs, model: MultiExitModel) -> Costs:
+    """The costs with any detectors, which run at every scheduled exit and not in the plain model."""
+    if not model.detectors:
+        return costs
+    added = torch.tensor([detector.flops for detector in model.detectors], dtype=torch.float64)
+    row_heads = None if costs.row_heads is None else costs.row_heads + added
+    return replace(costs, heads=costs.heads + added, row_heads=row_heads)
+
+
 def counts(function: Callable[[Hidden], object], hidden: Hidden) -> list[int]:
     return [count(partial(function, part)) for part in samples(hidden)]
 

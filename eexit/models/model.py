@@ -63,6 +63,8 @@ class MultiExitModel(nn.Module):
         ]
         heads += [] if output is None else [kept_head(output)]
         self.heads = Heads(heads, widths, chained=settings.head == "cascade" and output is None)
+        self.detectors = nn.ModuleList()
+        """For the out-of-scope test: none, or one for each exit. They are fitted after the heads."""
 
     @property
     def device(self) -> torch.device:
@@ -139,6 +141,23 @@ class MultiExitModel(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """Logits [rows, exits, labels]."""
         return self.heads(self.features(batch))
+
+    def fixed_features(self, batch: Batch) -> Tensor:
+        """[rows, features]: every exit's `fixed_pool` side by side, as the detectors are fitted on them."""
+        return torch.cat([self.fixed_pool(*state) for state in enumerate(self.at_exits(batch))], dim=1)
+
+    def outputs(self, features: Tensor) -> Tensor:
+        """The logits of these `features`. With detectors, one more column follows: the strangeness."""
+        logits = self.heads(features)
+        if not self.detectors:
+            return logits
+        parts = zip(self.detectors, features.split(self.heads.widths, dim=1), self.fixed_widths, strict=True)
+        strangeness = torch.stack([detector(part[:, :width]) for detector, part, width in parts], dim=1)
+        return torch.cat([logits, strangeness[..., None]], dim=-1)
+
+    def strangeness(self, exit_index: int, hidden: Hidden) -> Tensor:
+        """[rows]: how unlike the train rows these are at one exit."""
+        return self.detectors[exit_index](self.fixed_pool(exit_index, hidden))
 
     def exit_logits(self, exit_index: int, hidden: Hidden, previous: Tensor | None = None) -> Tensor:
         return self.heads.logits(exit_index, self.pool(exit_index, hidden), previous)

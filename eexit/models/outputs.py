@@ -24,7 +24,7 @@ from eexit.devices import evaluating, serving
 from eexit.inputs import Input
 from eexit.models import MultiExitModel
 from eexit.models.backbone import Batch
-from eexit.models.flops import FlopsModel
+from eexit.models.flops import FlopsModel, with_detectors
 from eexit.models.model import check_batch_size, length_batches
 
 MOST_THREADS = 8
@@ -85,15 +85,15 @@ def exit_outputs(
     """Under DDP every process must call this. They share the work, and each gets the whole result.
 
     `features` looks up cached features by row key, in place of running the backbone. `engine` gives a
-    batch's logits in its own arithmetic.
+    batch's `MultiExitModel.outputs` in its own arithmetic.
     """
 
     def compute(batch: Tensor) -> Tensor:
         if features is not None:
-            return model.heads(features(rows.keys[batch]).to(model.device)).cpu()
+            return model.outputs(features(rows.keys[batch]).to(model.device)).cpu()
         if engine:
             return engine([rows.inputs[row] for row in batch.tolist()])
-        return model(next(prepared)).cpu()
+        return model.outputs(model.features(next(prepared))).cpu()
 
     check_batch_size(batch_size)
     lengths = model.lengths(rows.inputs)
@@ -102,18 +102,23 @@ def exit_outputs(
     batches = length_batches(lengths, batch_size)
     prepared = batches_on_device(model, rows.inputs, distributed.shard(batches), workers)
     with closing(prepared), evaluating(model), serving(model.device):
-        logits = collect(compute, batches, name)
-    costs = (flops or FlopsModel(model)).costs(lengths)
+        logits, strangeness = split_outputs(collect(compute, batches, name), bool(model.detectors))
+    costs = with_detectors((flops or FlopsModel(model)).costs(lengths), model)
     return ExitOutputs(
         f"The logits of the {name} rows",
         logits,
         rows.labels,
-        Rows(rows.keys, rows.groups),
+        Rows(rows.keys, rows.groups, strangeness),
         costs,
         marks=rows.marks,
         truths=rows.truths,
         own_last_exit=model.settings.keep_head,
     )
+
+
+def split_outputs(outputs: Tensor, measured: bool) -> tuple[Tensor, Tensor | None]:
+    """The logits, and the strangeness [rows, exits] if it was `measured`."""
+    return (outputs[..., :-1], outputs[..., -1].clone()) if measured else (outputs, None)
 
 
 def report_truncated(count: int, name: str) -> None:

@@ -175,7 +175,7 @@ def bound(
     recorded = options_of(old)
     own = with_options(BoundSettings.of(settings), options)
     request = Request(
-        data=data_of(old),
+        data=replace(data_of(old), strange=None),
         method=inherited_settings(old.settings, options),
         model=ModelSettings(dropout=recorded["model"]["dropout"]),
         training=TrainingSettings.of(recorded["training"] | {"regime": "frozen"}),

@@ -108,7 +108,9 @@ def calibrate(
 
 def calibrate_engine(method: Method, evidence: Evidence, engine: EngineOutputs) -> CalibratedEngine:
     rule, claim = calibrate(method, evidence, engine.outputs, engine.arithmetic)
-    metrics = replace(evidence, outputs=engine.outputs).measure(rule, claim, method.settings.delta)
+    metrics = replace(evidence, outputs=engine.outputs, strange=None).measure(
+        rule, claim, method.settings.delta
+    )
     return CalibratedEngine(claim, EngineRule(rule, engine.probe_logits), metrics)
 
 

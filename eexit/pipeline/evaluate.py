@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ def evaluate(
         backbone=backbone,
     )
     served, evidence = task_of(opened.kind).test_evidence(
-        opened, request, own_rows=settings == DataSettings()
+        opened, request, own_rows=replace(settings, strange=None) == DataSettings()
     )
     rule = served.rule.under(policy)
     if opened.bounds_under(opened.rule) and not served.bounds_under(rule):

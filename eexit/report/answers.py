@@ -50,15 +50,17 @@ def confusion_blocks(diagnostics: Diagnostics) -> list[Block]:
 
 def out_of_scope_sections(certificate: Certificate, metrics: Metrics) -> list[Section]:
     """What is bounded of the out-of-scope test, and what is only measured."""
+    strange = metrics.strange
     if not (test := certificate.details.get("out_of_scope")):
-        return []
+        line = "of {n_test:,} examples, {answered_rate:.3f} are answered. The run has no such test"
+        return [("Out of scope", [("strange rows", line.format(**strange))])] if strange else []
     bound = f"at most {test['flag_rate_bound']:.3f} are flagged, with probability {1 - test['delta']:g}"
     if metrics.out_of_scope_rate is not None:
         bound += f". On the test rows it is {metrics.out_of_scope_rate:.3f}"
     caught = "not measured. Give examples with --data.strange"
-    if strange := metrics.strange:
+    if strange:
         caught = (
-            f"of {strange['n_test']:,} held-out examples, {strange['out_of_scope_rate']:.3f} are flagged and "
+            f"of {strange['n_test']:,} examples, {strange['out_of_scope_rate']:.3f} are flagged and "
             f"{strange['answered_rate']:.3f} are answered"
         )
-    return [("Out-of-scope test", [("ordinary rows", bound), ("strange rows", caught), ("", LAPSES)])]
+    return [("Out of scope", [("ordinary rows", bound), ("strange rows", caught), ("", LAPSES)])]

@@ -17,7 +17,8 @@ from eexit.models import storage
 from eexit.models.backbone import Backbone
 from eexit.models.decoders import ExitDecoder
 from eexit.models.model import MultiExitModel
-from eexit.run.certificate import MODEL, MODEL_FILES, TOKENIZER, WEIGHTS, read_json
+from eexit.models.strangeness import restore_detectors
+from eexit.run.certificate import DETECTORS, MODEL, MODEL_FILES, TOKENIZER, WEIGHTS, read_json
 from eexit.run.folder import Run, copy_files
 
 
@@ -34,6 +35,17 @@ def write_model(
 def save_model(folder: Path, model: MultiExitModel, columns: Columns) -> None:
     description = {"columns": asdict(columns)} | storage.describe(model.cpu())
     write_model(folder, storage.weights(model), storage.tokenizer_json(model.backbone), description)
+    save_detectors(folder, model)
+
+
+def save_detectors(folder: Path, model: MultiExitModel) -> None:
+    """They have a file of their own, since a recalibration may add or drop them."""
+    if not model.detectors:
+        (folder / DETECTORS).unlink(missing_ok=True)  # An unfinished fit may have left some.
+        return
+    tensors = {name: value.cpu() for name, value in model.detectors.state_dict().items()}
+    with atomic(folder / DETECTORS) as scratch:
+        scratch.write_bytes(safetensors.torch.save(tensors))
 
 
 def save_decoder(folder: Path, model: ExitDecoder, extra: dict[str, Any] | None = None) -> None:
@@ -59,7 +71,11 @@ def load_model(
     description, target = run.description, choose_device(device)
     tensors = safetensors.torch.load_file(run.folder / WEIGHTS)  # Mapped, and read only when copied.
     with torch.random.fork_rng(devices=[]):  # Building layers draws numbers that the weights then replace.
-        return storage.restore(description, tensors, run.folder / TOKENIZER, backbone, n_exits).to(target)
+        model = storage.restore(description, tensors, run.folder / TOKENIZER, backbone, n_exits)
+    if DETECTORS in run.certificate.fingerprints:
+        stored = safetensors.torch.load_file(run.folder / DETECTORS)
+        model.detectors = restore_detectors(stored, len(model.depths))
+    return model.to(target)
 
 
 def load_exit_decoder(run: Run, device: str | torch.device = "auto") -> ExitDecoder:

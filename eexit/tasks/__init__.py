@@ -25,7 +25,7 @@ from eexit.methods.method import Method
 from eexit.methods.search import design_method
 from eexit.methods.settings import MethodSettings
 from eexit.metrics.error_bounds import bound_errors
-from eexit.metrics.routed import break_down, drift_scores, examples, measure_and_check
+from eexit.metrics.routed import break_down, drift_scores, examples, measure_and_check, strange_figures
 from eexit.models.backbone import Backbone, ModelSettings
 from eexit.records import Bound, Claim, Diagnostics, Metrics
 from eexit.report.page import Block
@@ -101,6 +101,8 @@ class Evidence:
     frozen_backbone: bool = False
     test_inputs: Sequence[Input] | None = None
     """For the report's examples."""
+    strange: ExitOutputs | None = None
+    """On the user's examples of strange rows that fitted nothing."""
     save_model: Callable[[Path], None] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """What the task adds to the record of the run's options."""
@@ -146,10 +148,11 @@ class Evidence:
         return drift_scores(self.outputs["calibration"].main)
 
     def measure(self, rule: Rule, claim: Claim, delta: float) -> Metrics:
+        strange = {"strange": strange_figures(rule, self.strange)} if self.strange else {}
         if "test" not in self.outputs:
-            return Metrics(n_test=0)
+            return Metrics(n_test=0, **strange)
         test = replace(self.outputs["test"], label_names=self.label_names)
-        return measure_and_check(rule, claim, self.reference(), test)
+        return Metrics(measure_and_check(rule, claim, self.reference(), test) | strange)
 
     def diagnose(self, rule: Rule, claim: Claim, method: Method, delta: float) -> Diagnostics:
         held_out = {role: rows.main for role, rows in self.outputs.items() if role != "train"}

@@ -76,6 +76,7 @@ def runs(fit_text, checkpoint, trained_classifier, role_files, tmp_path_factory)
             "model": {"pooling": "attention", "dropout": 0},
         }
         if processes < 4:
+            jobs["attention"]["method"] = {"out_of_scope": True}
             jobs["speedup"] = {
                 "training": TRAINING,
                 "model": {"backbone": str(trained_classifier), "pooling": "auto"},
@@ -146,6 +147,11 @@ def test_a_frozen_backbone_gets_the_same_heads_on_any_number_of_processes(runs, 
     one, many = (load_file(runs / str(count) / job / "weights.safetensors") for count in (1, processes))
     torch.testing.assert_close(many, one, atol=1e-5 if job == "recipe" else 1e-3, rtol=1e-3)
     assert read(runs / str(processes) / f"{job}.0")["steps"] == steps
+
+
+def test_two_processes_fit_the_same_out_of_scope_test(runs):
+    one, two = (eexit.open_run(runs / str(count) / "attention").rule.scope_test for count in (1, 2))
+    assert two.flag_above == pytest.approx(one.flag_above, abs=1e-3)
 
 
 def test_speedup_gives_the_same_run_on_two_processes(runs):

@@ -23,5 +23,6 @@ if __name__ == "__main__":
     print(ptx(kernels.exit_test, EXIT_TYPES, 2, 2, 1536, 2048, 0.3, False, True))
     print(ptx(kernels.exit_test, EXIT_TYPES, 1000, 1024, 0, 0, 0.0, True, True))
     print(ptx(kernels.exit_test, EXIT_TYPES, 77, 128, 1536, 64, 0.3, False, False))
+    print(ptx(kernels.send_values, "*i64 *fp32 *fp32", warps=4))
     for to_bank in (False, True):
         print(ptx(kernels.move_rows, MOVE_TYPES, to_bank, 4096, warps=4))

@@ -15,10 +15,12 @@ pytest.importorskip("triton", reason="Triton is not installed")
 from eexit.conformal.outputs import Rows
 from eexit.errors import EexitError
 from eexit.methods import agreement
+from eexit.methods.out_of_scope import ScopeTest
 from eexit.methods.pathwise import PathwiseRule
 from eexit.methods.routing import route
 from eexit.methods.scoring import Scoring
 from eexit.methods.stopping import Gate, GatedRule
+from eexit.models.strangeness import fit_detectors
 from eexit.serving.engines.cuda import Graphs, GraphsBf16, pooled
 from eexit.serving.engines.cuda import device as cuda
 from eexit.serving.engines.cuda.runner import LAUNCH_VARIABLE, LAUNCHES
@@ -106,6 +108,21 @@ def test_pooled_batches_give_the_general_answers_and_are_full(build, device, mon
 )
 def test_other_rules_are_stepped_on_the_host(build, device, rule):
     assert len(check(Graphs(build("bert", device)), TEXTS[:10], rule, 3)) > 1
+
+
+def test_the_out_of_scope_test_runs_on_the_strangeness_that_the_graphs_send(build, device):
+    model, inputs = copy.deepcopy(build("bert", device)), SHORT[:5]
+    with torch.no_grad():
+        features = model.fixed_features(
+            model.on_device([text for text, _ in tiny.sentences(40, seed=0)])
+        ).cpu()
+    model.detectors = fit_detectors(features, torch.zeros(40), features[:0], model.fixed_widths).to(device)
+    engine, expected = Graphs(model), EagerEngine(model).outputs(inputs)
+    torch.testing.assert_close(engine.outputs(inputs[:2]), expected[:2], atol=2e-4, rtol=2e-4)
+    limits = tuple(expected[..., -1].sort(0).values[2:4].mean(0).tolist())
+    test = ScopeTest(flag_above=limits, hold_above=limits)
+    rule = PathwiseRule(schedule=(1, 3), threshold=0.0, on_empty="best_label", scope_test=test)
+    assert check(engine, inputs, rule, 1) == check(engine, inputs, rule, 3) == {2, 4}
 
 
 @pytest.mark.parametrize(

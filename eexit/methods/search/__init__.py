@@ -272,5 +272,7 @@ def inherited_settings(settings: MethodSettings, options: dict[str, Any]) -> Met
     if changed.method != settings.method:  # Only the signal means the same to both methods that read these.
         rule = asdict(defaults.exit_rule) | {"signal": settings.exit_rule.signal}
         changed = settings.updated(exit_rule=rule).updated(**options)
-    stale = [name for name in unread_options(changed) if name not in options]
+    unread = unread_options(changed)
+    unread += [] if method_type(changed.method).tests_scope(changed) else ["flag_rate"]
+    stale = [name for name in unread if name not in options]
     return replace(changed, **{name: getattr(defaults, name) for name in stale})

@@ -134,6 +134,23 @@ class EagerEngine(Engine):
         with evaluating(self.model), serving(self.device):
             return self.model(self.model.on_device(inputs)).cpu()
 
+    def logits_and_strangeness(self, inputs: Sequence[Input]) -> Tensor:
+        """`logits` with one more column, for a model that has detectors."""
+        with evaluating(self.model), serving(self.device):
+            return self.model.outputs(self.model.features(self.model.on_device(inputs))).cpu()
+
+    @classmethod
+    def measures_strangeness(cls) -> bool:
+        """Whether it can run the out-of-scope test. With its own `logits`, it needs its own strangeness."""
+        methods = next(
+            vars(each) for each in cls.__mro__ if {"logits", "logits_and_strangeness"} & vars(each).keys()
+        )
+        return "logits_and_strangeness" in methods
+
+    def outputs(self, inputs: Sequence[Input]) -> Tensor:
+        """What it is calibrated on: `MultiExitModel.outputs` in its own arithmetic."""
+        return self.logits_and_strangeness(inputs) if self.model.detectors else self.logits(inputs)
+
     def probe(self) -> Tensor:
         """The logits of two fixed inputs, by which a later load knows the same arithmetic."""
         return self.logits(probe_inputs(self.kind))
@@ -214,7 +231,8 @@ class EagerEngine(Engine):
         logits = logits.cpu()
         if not all_finite(logits.numpy()):
             raise not_finite(int(batch.ids[~logits.isfinite().all(-1)][0]))
-        state, stops = rule.advance(batch.state, position, logits)
+        strangeness = self.model.strangeness(stop, batch.hidden).cpu() if rule.scope_test else None
+        state, stops = rule.advance(batch.state, position, logits, strangeness)
         batch = ActiveBatch(batch.ids, batch.hidden, state, batch.logits)
         confidences = confidence(logits) if call.monitored and position == 0 else None
         depth, stopping = self.model.depths[stop], sum(stops.tolist())
@@ -253,7 +271,7 @@ def reported(rule: Rule, position: int, state: State, logits: Tensor) -> dict[st
         "label": answer.label,
         "probabilities": rule.probabilities(state, position, logits),
         "empty": answer.empty,
-        "answered": rule.answered(state, answer),
+        **rule.verdicts(state, answer),
     }
 
 

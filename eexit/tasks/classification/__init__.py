@@ -3,6 +3,7 @@
 import logging
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +14,7 @@ from eexit.data.rows import LabelledRows
 from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.inputs import probe_inputs
+from eexit.methods import method_type
 from eexit.methods.search import check_method
 from eexit.models.flops import with_latency
 from eexit.models.model import MultiExitModel
@@ -21,15 +23,22 @@ from eexit.run import DEFAULT_ENGINE
 from eexit.run.certificate import LOGITS
 from eexit.run.folder import RowHashes, Run
 from eexit.run.logits import read_outputs
-from eexit.run.models import copy_model, load_model
+from eexit.run.models import copy_model, load_model, save_detectors
 from eexit.serving.engines.choice import start_engine
 from eexit.serving.engines.eager import EagerEngine
 from eexit.tasks import Evidence, Fit, Request, Task
 from eexit.tasks.classification.engines import (
     announce_cpu_pass,
+    check_engines,
     engine_outputs,
     inherited_engines,
     plan_engines,
+)
+from eexit.tasks.classification.out_of_scope import (
+    redo_detectors,
+    strange_halves,
+    strange_rows,
+    with_examples,
 )
 from eexit.tasks.classification.reference import time_rule, with_reference
 from eexit.tasks.classification.rows import StoredRoles, fitted_roles, fresh_roles, other_rows
@@ -69,6 +78,11 @@ class Classification(Task):
         outputs = {
             role: each for role, each in read_outputs(run.folder / LOGITS)[0].items() if role in FITTED
         }
+        tests_scope = method_type(settings.method).tests_scope(settings)
+        check_engines(planned, tests_scope)
+        fitting, measuring = strange_halves(data, run.columns, tests_scope, model, rows)
+        seen = with_examples(seen, fitting)
+        outputs = redo_detectors(run, model, outputs, settings, fitting, request.batch_size)
         outputs, scope = for_promise(outputs, scope, settings, "the checkpoint whose head this run keeps")
         calibration = main_rows(rows["calibration"])
         has_groups = all(each.groups is not None for each in rows.values())
@@ -94,6 +108,11 @@ class Classification(Task):
             run.columns, group=data.given("group_column") or run.columns.group, cluster=scope.cluster_column
         )
         known, test_inputs = run.hashes, main_rows(rows["test"]).inputs if "test" in rows else None
+
+        def save(folder: Path) -> None:
+            copy_model(run, folder, columns=asdict(columns))
+            save_detectors(folder, model)
+
         return Evidence(
             kind="classifier",
             outputs=outputs,
@@ -109,14 +128,20 @@ class Classification(Task):
             time_rule=partial(time_rule, model, test_inputs)
             if test_inputs and settings.follows_model
             else None,
-            save_model=partial(copy_model, run, columns=asdict(columns)),
+            strange=exit_outputs(model, measuring, "strange", request.batch_size) if measuring else None,
+            save_model=save,
         )
 
     def test_evidence(self, run: Run, request: Request, own_rows: bool) -> tuple[Run, Evidence]:
         stored = read_outputs(run.folder / LOGITS)[0]
         needed = request.engine != DEFAULT_ENGINE
-        rows = own_test_rows(run, stored, needed) if own_rows else other_rows(run, request.data)
-        seen = {}
+        examples = strange_rows(request.data, run.columns) if request.data.strange else None
+        rows = (
+            own_test_rows(run, stored, needed or bool(examples))
+            if own_rows
+            else other_rows(run, request.data)
+        )
+        seen, strange = {}, None
         if rows is None:
             if "test" not in stored:
                 advice = " Give some with --data.path." if run.has_model else ""
@@ -129,14 +154,23 @@ class Classification(Task):
                 report_truncated(engine.count_truncated(rows.inputs), "test")
             if run.rule.follows_model and not own_rows:
                 rows = with_reference(float32_model(run, engine), rows, "test", request.batch_size)
-            test = exit_outputs(
-                engine.model, rows, "test", request.batch_size, engine=engine.logits if needed else None
+            outputs_of = partial(
+                exit_outputs,
+                engine.model,
+                batch_size=request.batch_size,
+                engine=engine.outputs if needed else None,
             )
+            test = outputs_of(rows, "test")
+            strange = outputs_of(examples, "strange") if examples else None
             seen = {"test": engine.model.input_keys(main_rows(rows).inputs)} if run.hashes.seen else {}
         outputs = {"calibration": stored["calibration"], "test": test}
         known = RowHashes({}, seen)
         return served, Evidence(
-            outputs=outputs, label_names=run.label_names, arithmetic=served.certificate, known_rows=known
+            outputs=outputs,
+            label_names=run.label_names,
+            arithmetic=served.certificate,
+            known_rows=known,
+            strange=strange,
         )
 
 

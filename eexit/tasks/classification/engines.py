@@ -51,6 +51,16 @@ def plan_engines(names: Sequence[str], device: torch.device, cpu_threshold: bool
     return [*planned, CPU_PASS] if cpu_threshold and device.type != "cpu" else planned
 
 
+def check_engines(planned: Sequence[EnginePlan], tests_scope: bool) -> None:
+    """Refuse an engine that cannot run the out-of-scope test, if the run has one."""
+    for plan in planned:
+        if tests_scope and not plan.engine.measures_strangeness():
+            raise EexitError(
+                f"The {plan.engine.name} engine cannot run the out-of-scope test. Leave it out of "
+                "--engines, or certify with --out_of_scope false."
+            )
+
+
 def announce_cpu_pass(planned: Sequence[EnginePlan], model: MultiExitModel, rows: LabelledRows) -> None:
     """Say what the CPU's threshold will cost, if it is planned. `rows` are the calibration rows."""
     if CPU_PASS not in planned:
@@ -92,6 +102,7 @@ def engine_outputs(
     flops: FlopsModel | None = None,
 ) -> list[EngineOutputs]:
     """Under DDP every process must call this. The model is left where it was."""
+    check_engines(planned, bool(model.detectors))
     home, found = model.device, []
     for plan in planned:
         engine, flops = plan.engine(model.to(plan.device).eval()), flops or FlopsModel(model)
@@ -102,7 +113,7 @@ def engine_outputs(
         served = f"As it serves, the {engine.name} engine's"
         check_probe(engine.served_probe(), probe, engine.tolerance, served, "those that it is calibrated on.")
         outputs = {
-            role: exit_outputs(model, rows[role], role, batch_size, flops=flops, engine=engine.logits)
+            role: exit_outputs(model, rows[role], role, batch_size, flops=flops, engine=engine.outputs)
             for role in plan.roles
             if role in rows
         }

@@ -3,7 +3,8 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ from eexit.errors import EexitError
 from eexit.inputs import Input
 from eexit.methods.base import Rule
 from eexit.metrics.routed import drift_scores
-from eexit.models.flops import FlopsModel
+from eexit.models.flops import FlopsModel, with_detectors
 from eexit.models.model import MultiExitModel, check_batch_size, chunks, length_batches
-from eexit.models.outputs import collect
+from eexit.models.outputs import collect, split_outputs
 from eexit.records import Claim, Metrics
 from eexit.run.certificate import LOGITS, METRICS, ORIGIN, REFERENCE, read_json
 from eexit.run.folder import Origin, Run, open_run
@@ -29,6 +30,7 @@ from eexit.run.logits import read_outputs
 from eexit.run.models import load_model
 from eexit.serving.engines.onnx import ExportedPredictor, OnnxEngine
 from eexit.tasks import Evidence, Request, Task
+from eexit.tasks.classification.out_of_scope import strange_rows
 from eexit.tasks.classification.reference import with_answers, with_reference
 from eexit.tasks.classification.rows import StoredRoles, other_rows
 
@@ -38,12 +40,12 @@ logger = logging.getLogger("eexit")
 def staged_logits(
     engine: OnnxEngine, schedule: Sequence[int], n_exits: int, inputs: Sequence[Input], batch_size: int
 ) -> Tensor:
-    """[rows, exits, labels].
+    """[rows, exits, labels], with one more column for the strangeness if the stages measure it.
 
     An exit that is not scheduled has no graph, and repeats the next one's logits.
     """
     following = torch.searchsorted(torch.tensor(schedule), torch.arange(n_exits)).clamp(max=len(schedule) - 1)
-    return torch.from_numpy(engine.logits(inputs, batch_size))[:, following]
+    return torch.from_numpy(engine.outputs(inputs, batch_size))[:, following]
 
 
 def path_costs(costs: Costs, schedule: Sequence[int]) -> Costs:
@@ -65,7 +67,8 @@ def write_reference(
     folder: Path, model: MultiExitModel, longest: int, schedule: Sequence[int], calibration: ExitOutputs
 ) -> None:
     """Write what monitoring and measuring an export need: calibration scores, and FLOPs by length."""
-    costs = path_costs(FlopsModel(model).costs(torch.arange(longest + 1).clamp(min=1)), schedule)
+    costs = with_detectors(FlopsModel(model).costs(torch.arange(longest + 1).clamp(min=1)), model)
+    costs = path_costs(costs, schedule)
     arrays: dict[str, Any] = {
         "monitor_scores": drift_scores(calibration, schedule[:1]),
         "drift_scores": drift_scores(calibration),
@@ -120,31 +123,45 @@ class ExportedClassification(Task):
         check_batch_size(request.batch_size)
         rows = source_test_rows(run) if own_rows else other_rows(run, request.data)
         engine, schedule = ExportedPredictor(run.folder, torch.get_num_threads()).engine, run.rule.schedule
-        lengths = [
-            length for part in chunks(rows.inputs) for length in engine.lengths(engine.tokenised(part))
-        ]
-        costs = costs_of(engine, schedule, lengths)
-
-        def compute(batch: Tensor) -> Tensor:
-            inputs = [rows.inputs[row] for row in batch.tolist()]
-            return staged_logits(engine, schedule, len(costs.depths), inputs, request.batch_size)
-
-        logits = collect(compute, length_batches(torch.tensor(lengths), request.batch_size), "test")
+        outputs_of = partial(export_outputs, engine, schedule, request.batch_size)
+        test = outputs_of(rows, "test")
         if run.rule.follows_model and not own_rows:
-            rows = with_source_answers(run, rows, logits[:, -1], request.batch_size)
-        test = ExitOutputs(
-            "The logits of the test rows",
-            logits,
-            rows.labels,
-            Rows(rows.keys, rows.groups),
-            costs,
-            marks=rows.marks,
-            truths=rows.truths,
-        )
-        scores = engine.reference.get("drift_scores")
+            rows = with_source_answers(
+                run, rows, test.gather(lambda chunk: chunk.logits[:, -1]), request.batch_size
+            )
+            test = replace(test, labels=rows.labels, truths=rows.truths)
+        strange = strange_rows(request.data, run.columns)
         return run, ExportEvidence(
-            outputs={"test": test}, label_names=run.label_names, arithmetic=run.certificate, scores=scores
+            outputs={"test": test},
+            label_names=run.label_names,
+            arithmetic=run.certificate,
+            scores=engine.reference.get("drift_scores"),
+            strange=outputs_of(strange, "strange") if strange else None,
         )
+
+
+def export_outputs(
+    engine: OnnxEngine, schedule: Sequence[int], batch_size: int, rows: LabelledRows, name: str
+) -> ExitOutputs:
+    lengths = [length for part in chunks(rows.inputs) for length in engine.lengths(engine.tokenised(part))]
+    costs = costs_of(engine, schedule, lengths)
+
+    def compute(batch: Tensor) -> Tensor:
+        inputs = [rows.inputs[row] for row in batch.tolist()]
+        return staged_logits(engine, schedule, len(costs.depths), inputs, batch_size)
+
+    outputs = collect(compute, length_batches(torch.tensor(lengths), batch_size), name)
+    logits, strangeness = split_outputs(outputs, engine.measures_strangeness)
+    known = Rows(rows.keys, rows.groups, strangeness)
+    return ExitOutputs(
+        f"The logits of the {name} rows",
+        logits,
+        rows.labels,
+        known,
+        costs,
+        marks=rows.marks,
+        truths=rows.truths,
+    )
 
 
 def with_source_answers(export: Run, rows: LabelledRows, last_step: Tensor, batch_size: int) -> LabelledRows:

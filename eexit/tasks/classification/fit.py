@@ -34,7 +34,8 @@ from eexit.run.folder import RowHashes
 from eexit.run.models import save_model
 from eexit.serving.engines.eager import EagerEngine
 from eexit.tasks import Evidence, Fit, Request
-from eexit.tasks.classification.engines import announce_cpu_pass, engine_outputs, plan_engines
+from eexit.tasks.classification.engines import announce_cpu_pass, check_engines, engine_outputs, plan_engines
+from eexit.tasks.classification.out_of_scope import add_detectors, strange_halves, with_examples
 from eexit.tasks.classification.rows import clusters_of
 from eexit.tasks.scope import keep_apart, main_rows
 from eexit.training.features import FeatureCache
@@ -112,6 +113,9 @@ class ClassifierFit(Fit):
         self.scope = scope or Scope()
         self.train_sample = train_sample
         self.planned = plan_engines(request.engines or (), trainers.device, request.cpu_threshold)
+        self.tests_scope = method_type(request.method.method).tests_scope(request.method)
+        check_engines(self.planned, self.tests_scope)
+        self.strange = strange_halves(request.data, roles.columns, self.tests_scope, model, roles.rows)
         self.stages = plan_stages(model, request.training)
         train, design = roles.rows["train"], roles.rows["design"]
         self.job = Training(
@@ -213,8 +217,14 @@ class ClassifierFit(Fit):
         return head_complexity(self.model, self.roles.rows["train"], self.features, batch_size)
 
     def score(self) -> Evidence | None:
-        outputs = self.role_outputs()
         rows, batch_size = self.roles.rows, self.request.training.eval_batch_size
+        fitting, measuring = self.strange
+        if self.tests_scope:
+            add_detectors(
+                self.model.to(self.trainers.device), rows["train"], fitting, batch_size, self.features
+            )
+        outputs = self.role_outputs()
+        strange = self.outputs_of(measuring, "strange") if measuring else None
         engines = engine_outputs(self.model, self.planned, rows, batch_size, self.job.flops)
         if not self.trainers.is_main:
             return None
@@ -232,11 +242,12 @@ class ClassifierFit(Fit):
             label_names=self.roles.label_names,
             arithmetic=EagerEngine.arithmetic(self.trainers.device),
             scope=self.scope,
-            known_rows=RowHashes({"train": rows["train"].keys}, seen, clusters),
+            known_rows=RowHashes({"train": rows["train"].keys}, with_examples(seen, fitting), clusters),
             engines=engines,
             complexity=complexity,
             frozen_backbone=self.frozen_backbone,
             test_inputs=main_rows(rows["test"]).inputs,
+            strange=strange,
             save_model=partial(save_model, model=self.model, columns=self.roles.columns),
         )
 

@@ -27,7 +27,7 @@ from eexit.inputs import Input, input_key
 
 TEXT, CLUSTER = "text", "cluster"
 """The columns of a table of documents."""
-UNREAD = ("image_column", "label_column", "group_column")
+UNREAD = ("image_column", "label_column", "group_column", "strange")
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,11 @@ class Graphs(EagerEngine):
         return missing(device)
 
     def logits(self, inputs: Sequence[Input]) -> Tensor:
-        return self.runner.logits(inputs)
+        return self.runner.record(inputs).logits
+
+    def logits_and_strangeness(self, inputs: Sequence[Input]) -> Tensor:
+        recorder = self.runner.record(inputs)
+        return torch.cat([recorder.logits, recorder.strangeness[..., None]], dim=-1)
 
     def served_probe(self) -> Tensor:
         """The same graphs calibrate and serve."""

@@ -24,6 +24,7 @@ from eexit.models.heads import CASCADE_SHARE
 from eexit.serving.engines import Stopped, not_finite
 from eexit.serving.engines.cuda import kernels
 from eexit.serving.engines.cuda.device import Cuda
+from eexit.serving.engines.cuda.stages import CompiledStages, Flow
 from eexit.serving.engines.eager import stopped
 
 RUN_ON, STOP, NOT_FINITE, VERDICTS = (
@@ -91,14 +92,17 @@ class Reports:
     logits: Tensor
     scores: Tensor
     flags: Tensor
+    strangeness: Tensor
+    """Written only for a model with detectors."""
 
     @classmethod
     def allocate(cls, gpu: Cuda, rows: int, n_labels: int) -> "Reports":
         logits = torch.zeros(rows, n_labels, dtype=torch.float32)
-        return cls(*map(gpu.pinned, (logits, logits.double(), torch.zeros(rows, dtype=torch.int64))))
+        flags = torch.zeros(rows, dtype=torch.int64)
+        return cls(*map(gpu.pinned, (logits, logits.double(), flags, flags.float())))
 
     def __getitem__(self, rows: slice) -> "Reports":
-        return Reports(self.logits[rows], self.scores[rows], self.flags[rows])
+        return Reports(self.logits[rows], self.scores[rows], self.flags[rows], self.strangeness[rows])
 
 
 class Exits:
@@ -127,6 +131,21 @@ class Exits:
             _, settings = self.recent.pop(place)
         self.settings.copy_(settings)
         self.recent = [(key, settings), *self.recent][:RULES_KEPT]
+
+    def run(
+        self,
+        stages: CompiledStages,
+        index: int,
+        schedule: tuple[int, ...],
+        flow: Flow,
+        header: Tensor,
+        reports: Reports,
+    ) -> None:
+        """An exit's head and test. Any strangeness is sent first, since the test's flag ends the report."""
+        if stages.model.detectors and index in schedule:
+            values = stages.strangeness(stages.model, index, flow.values, flow.lengths).contiguous()
+            self.gpu.launch(kernels.send_values, (len(values),), header[1], values, reports.strangeness)
+        self.launch(index, schedule, stages.features(index, flow), header, reports)
 
     def launch(
         self, index: int, schedule: tuple[int, ...], features: Tensor, header: Tensor, reports: Reports
@@ -192,6 +211,10 @@ def sent_logits(reports: Reports, slots: Indices) -> Tensor:
     return torch.from_numpy(reports.logits.numpy()[slots])
 
 
+def sent_strangeness(reports: Reports, slots: Indices) -> Tensor:
+    return torch.from_numpy(reports.strangeness.numpy()[slots])
+
+
 class KernelDecider(ExitDecider):
     """Collects the path scores and logits of the rows that the kernel stops. The rule makes their sets."""
 
@@ -243,7 +266,8 @@ class HostDecider(ExitDecider):
         rows = torch.from_numpy(ids)
         state = self.take(self.waiting[position], len(ids)) if position else select(self.started, rows)
         logits = sent_logits(reports, slots)
-        state, stop = self.rule.advance(state, position, logits)
+        strangeness = sent_strangeness(reports, slots) if self.rule.scope_test else None
+        state, stop = self.rule.advance(state, position, logits, strangeness)
         if stop.any():
             depth = self.depths[self.schedule[position]]
             self.stopped.append(
@@ -260,11 +284,12 @@ class HostDecider(ExitDecider):
 
 
 class LogitRecorder(ExitDecider):
-    """Takes every row through every exit, and keeps the logits."""
+    """Takes every row through every exit, and keeps the logits and any strangeness."""
 
     def __init__(self, model: MultiExitModel, rows: int) -> None:
         super().__init__(tuple(range(len(model.depths))))
         self.logits = torch.empty(rows, len(model.depths), model.n_labels, dtype=torch.float32)
+        self.strangeness = torch.empty(rows, len(model.depths), dtype=torch.float32)
 
     def refuse(self, ids: Indices) -> None:
         """Whoever asked for the logits checks them, and knows what to call the row."""
@@ -273,4 +298,5 @@ class LogitRecorder(ExitDecider):
         self, position: int, ids: Indices, reports: Reports, slots: Indices, verdicts: Indices
     ) -> Stops:
         self.logits[torch.from_numpy(ids), position] = sent_logits(reports, slots)
+        self.strangeness[torch.from_numpy(ids), position] = sent_strangeness(reports, slots)
         return np.full(len(ids), position + 1 == len(self.schedule))

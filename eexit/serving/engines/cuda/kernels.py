@@ -114,6 +114,15 @@ def exit_test(
 
 
 @triton.jit
+def send_values(slots, values, sent):
+    """One program a row: write its one value to its slot of `sent`, which is in pinned host memory."""
+    row = tl.program_id(0)
+    slot = tl.load(slots + row)
+    if slot >= 0:
+        tl.store(sent + slot, tl.load(values + row))
+
+
+@triton.jit
 def move_rows(
     batch, pool, slots, lengths, size, slot_size, token_size, TO_BANK: tl.constexpr, BLOCK: tl.constexpr
 ):

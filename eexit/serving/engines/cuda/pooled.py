@@ -55,7 +55,7 @@ class SlotPool:
 
     def stage(self, bucket: Bucket, schedule: tuple[int, ...], position: int) -> None:
         def head(index: int, flow: Flow) -> None:
-            self.exits.launch(index, schedule, self.stages.features(index, flow), bucket.header, self.reports)
+            self.exits.run(self.stages, index, schedule, flow, bucket.header, self.reports)
 
         depths = self.stages.model.depths
         flow = self.fetch(bucket, depths[schedule[position - 1]]) if position else self.stages.start(bucket)

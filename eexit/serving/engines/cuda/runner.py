@@ -10,7 +10,6 @@ from typing import Literal, cast, get_args
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from eexit.conformal.outputs import Rows
 from eexit.errors import EexitError
@@ -83,8 +82,7 @@ class SingleRowGraphs:
         return self.stages.start(self.bucket)
 
     def head(self, index: int, flow: Flow) -> None:
-        features, reports = self.stages.features(index, flow), self.reports[index:]
-        self.exits.launch(index, self.schedule, features, self.bucket.header, reports)
+        self.exits.run(self.stages, index, self.schedule, flow, self.bucket.header, self.reports[index:])
 
     def stage(self, flow: Flow | None, position: int, launch: Launch) -> Flow:
         flow = self.stages.reach(flow or self.start(), self.schedule, position, self.head)
@@ -186,11 +184,11 @@ class Runner:
                 self.gpu.mark()()  # Work in flight still reads the buffers that the next call fills.
                 raise
 
-    def logits(self, inputs: Sequence[Input]) -> Tensor:
+    def record(self, inputs: Sequence[Input]) -> LogitRecorder:
         with self.turn():
             recorder = LogitRecorder(self.model, len(inputs))
             self.drive(inputs, recorder, row_bucket(len(inputs)))
-        return recorder.logits
+        return recorder
 
     def run(
         self,

@@ -71,6 +71,10 @@ def summarise(
     return features
 
 
+def strangeness(model: MultiExitModel, index: int, values: Tensor, lengths: Tensor | None) -> Tensor:
+    return model.strangeness(index, Hidden(values, lengths))
+
+
 def token_mask(lengths: Tensor, tokens: int) -> Tensor:
     return torch.arange(tokens, device=lengths.device) < lengths[:, None]
 
@@ -95,6 +99,7 @@ class CompiledStages:
         self.embed, self.summarise = gpu.compile(embed), gpu.compile(summarise)
         self.token_mask = gpu.compile(token_mask)
         self.last_block = gpu.compile(last_block)
+        self.strangeness = gpu.compile(strangeness)
         self.example = model.prepare(probe_inputs(model.kind)[:1])
 
     def token_bucket(self, length: int) -> int:

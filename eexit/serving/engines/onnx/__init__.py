@@ -27,7 +27,7 @@ from eexit.run.certificate import (
     read_json,
 )
 from eexit.serving.engines import Call, Engine, InputRows, StageResult, room_for
-from eexit.serving.engines.onnx.graphs import LENGTHS, Graph, OnnxBatch, run_graph, select_arrays
+from eexit.serving.engines.onnx.graphs import LENGTHS, STRANGENESS, Graph, OnnxBatch, run_graph, select_arrays
 from eexit.serving.predictor import Loading, Predictor
 
 logger = logging.getLogger("eexit")
@@ -179,15 +179,25 @@ class OnnxEngine(Engine):
         groups = [next(iter(self.groups))] * len(tokens) if self.groups else None
         return InputRows(list(range(len(tokens))), list(tokens), tokens, groups)
 
+    @property
+    def measures_strangeness(self) -> bool:
+        return STRANGENESS in self.graphs[0].outputs
+
     def path(self, batch: OnnxBatch) -> NDArray[Any]:
         values, path = batch.values, []
         for graph in self.graphs:
             values = graph(values)
-            path.append(values["logits"])
+            names = ("logits", STRANGENESS) if self.measures_strangeness else ("logits",)
+            path.append(np.column_stack([values[name] for name in names]))
         return np.stack(path, 1)
 
     def logits(self, inputs: Sequence[Input], batch_size: int = 32) -> NDArray[Any]:
         """[rows, stages, labels]. No row stops."""
+        outputs = self.outputs(inputs, batch_size)
+        return outputs[..., :-1] if self.measures_strangeness else outputs
+
+    def outputs(self, inputs: Sequence[Input], batch_size: int = 32) -> NDArray[Any]:
+        """`logits`, with one more column for the strangeness if the stages measure it."""
         rows, call = self.input_rows(self.tokenised(inputs)), Call(1, batch_size)
         found: dict[int, NDArray[Any]] = {}
         for batch in (rows[places] for places in self.batches(rows, call)):

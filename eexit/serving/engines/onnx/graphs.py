@@ -21,6 +21,8 @@ from eexit.serving.engines import REPORTED, StageResult, Stopped, all_finite, no
 NEXT = "next."
 LENGTHS = "lengths"
 """Each text's real tokens. A graph that is not given them takes every token as real."""
+STRANGENESS = "strangeness"
+"""A stage gives it beside its logits, if the export has an out-of-scope test."""
 BY_TOKEN = ("input_ids", "token_type_ids", "attention_mask", "hidden")
 """For texts, the tensors that are [rows, tokens, ...] and padded on the right."""
 

@@ -1,7 +1,7 @@
 """Writing a model as ONNX stages, with a calibrated rule traced into the end of each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -27,7 +27,7 @@ from eexit.run.certificate import START, TOKENIZER
 from eexit.run.writing import stored_rule
 from eexit.serving.engines.eager import reported
 from eexit.serving.engines.onnx import OnnxEngine
-from eexit.serving.engines.onnx.graphs import LENGTHS, NEXT, Graph, OnnxBatch, run_graph
+from eexit.serving.engines.onnx.graphs import LENGTHS, NEXT, STRANGENESS, Graph, OnnxBatch, run_graph
 from eexit.serving.engines.onnx.tracing import Named, in_int8, trace_graph
 
 EXAMPLE_ROWS = 3
@@ -41,7 +41,8 @@ def stage(model: MultiExitModel, start: int, stop: int, last: bool, values: Name
         unread = {"attention_mask": torch.ones_like(values["input_ids"])} if "input_ids" in values else {}
         values = {"hidden": model.backbone.embed(values | unread).values}
     hidden, logits = model.advance(Hidden(values["hidden"], lengths), values.get("logits"), start, stop)
-    return {"logits": logits} if last else {"logits": logits, "hidden": hidden.values}
+    results = {"logits": logits} | ({STRANGENESS: model.strangeness(stop, hidden)} if model.detectors else {})
+    return results if last else results | {"hidden": hidden.values}
 
 
 def write_stages(
@@ -80,6 +81,7 @@ def trace_stages(model: MultiExitModel, schedule: Sequence[int]) -> Iterator[onn
     for start, stop in tqdm(list(pairwise((-1, *schedule))), desc="export", leave=False, disable=None):
         function = partial(stage, model, start, stop, stop == schedule[-1])
         graph, values = trace_graph(function, values | lengths, model, model.kind != "image")
+        values.pop(STRANGENESS, None)
         if not model.heads.chained:
             del values["logits"]
         yield graph
@@ -101,7 +103,9 @@ def write_preprocessing(folder: Path, model: MultiExitModel) -> dict[str, Any]:
     return {"kind": model.kind, "text": asdict(backbone.preprocessor.spec)}
 
 
-STATE, EXIT_LOGITS = "state.", "exit_logits"
+STATE, EXIT_LOGITS, EXIT_STRANGENESS = "state.", "exit_logits", "exit_strangeness"
+FROM_STAGE = {EXIT_LOGITS: "logits", EXIT_STRANGENESS: STRANGENESS}
+"""The inputs of an exit test that its own stage gives."""
 CHECKED_ROWS = 256
 
 
@@ -122,7 +126,7 @@ def exit_test(rule: Rule, position: int, values: Named) -> Named:
     if "budget" in values:
         rule = rule.model_copy(update={"budget": values["budget"]})
     state = {name.removeprefix(STATE): value for name, value in values.items() if name.startswith(STATE)}
-    state, stop = rule.advance(state, position, values[EXIT_LOGITS])
+    state, stop = rule.advance(state, position, values[EXIT_LOGITS], values.get(EXIT_STRANGENESS))
     results = {"stop": stop} | reported(rule, position, state, values[EXIT_LOGITS])
     results |= {} if position + 1 == len(rule.schedule) else named(state)
     return {name: value.clone() for name, value in results.items()}  # One tensor cannot have two names.
@@ -137,6 +141,7 @@ def trace_rule(rule: Rule, logits: Tensor) -> list[onnx.ModelProto]:
     values, graphs = first_values(rule, rule.example_rows(EXAMPLE_ROWS)), []
     for position, exit_index in enumerate(rule.schedule):
         example = values | {EXIT_LOGITS: logits[:1, exit_index].repeat(EXAMPLE_ROWS, 1)}
+        example |= {EXIT_STRANGENESS: torch.zeros(EXAMPLE_ROWS)} if rule.scope_test else {}
         graph, results = trace_graph(partial(exit_test, rule, position), example)
         values |= {name: value for name, value in results.items() if name.startswith(STATE)}
         graphs.append(graph)
@@ -145,18 +150,24 @@ def trace_rule(rule: Rule, logits: Tensor) -> list[onnx.ModelProto]:
 
 def check_graphs(graphs: list[onnx.ModelProto], rule: Rule, logits: Tensor) -> None:
     """Refuse graphs that decide otherwise than the rule. Noise keeps the rows off the threshold itself."""
-    logits = logits + 0.01 * torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
-    rows = rule.example_rows(len(logits))
+    generator = torch.Generator().manual_seed(0)
+    logits = logits + 0.01 * torch.randn(logits.shape, generator=generator)
+    strangeness = torch.rand(logits.shape[:2], generator=generator)
+    strangeness *= 1.2 * torch.tensor(rule.scope_test.flag_above) if rule.scope_test else 0
+    rows = replace(rule.example_rows(len(logits)), strangeness=strangeness)
     expected, state = route(rule, logits, rows), rule.start(rows)
 
     def step(graph: Graph, exit_index: int, values: Arrays) -> Arrays:
         own = values["path"][:, exit_index]
-        return graph(values | {EXIT_LOGITS: own, "logits": own})
+        return graph(
+            values | {EXIT_LOGITS: own, "logits": own, EXIT_STRANGENESS: values["strange"][:, exit_index]}
+        )
 
-    values = {name: value.numpy() for name, value in (first_values(rule, rows) | {"path": logits}).items()}
+    given = first_values(rule, rows) | {"path": logits, "strange": strangeness}
+    values = {name: value.numpy() for name, value in given.items()}
     batch: Any = OnnxBatch(np.arange(len(logits)), values)
     for position, (graph, exit_index) in enumerate(zip(graphs, rule.schedule, strict=True)):
-        state = rule.advance(state, position, logits[:, exit_index])[0]
+        state = rule.advance(state, position, logits[:, exit_index], strangeness[:, exit_index])[0]
         own = reported(rule, position, state, logits[:, exit_index])
         result = run_graph(
             partial(step, Graph(graph.SerializeToString(), threads=1), exit_index), exit_index, batch
@@ -170,6 +181,7 @@ def check_graphs(graphs: list[onnx.ModelProto], rule: Rule, logits: Tensor) -> N
                 (part.answered, own["answered"]),
                 (part.probabilities, own["probabilities"]),
             )
+            pairs += ((part.out_of_scope, own["out_of_scope"]),) if rule.scope_test else ()
             if not all(np.allclose(found, wanted.numpy()[part.ids], 0, 1e-4) for found, wanted in pairs):
                 raise EexitError(
                     "The ONNX graphs do not reproduce this run's rule, as when many scores tie at its "
@@ -182,10 +194,11 @@ def check_graphs(graphs: list[onnx.ModelProto], rule: Rule, logits: Tensor) -> N
 def append(stage: onnx.ModelProto, test: onnx.ModelProto) -> onnx.ModelProto:
     """The stage, with the exit test reading its logits."""
     test = onnx.compose.add_prefix(test, "rule/", rename_inputs=False, rename_outputs=False)
-    stage.graph.node.append(onnx.helper.make_node("Identity", [NEXT + "logits"], [EXIT_LOGITS]))
+    for name in (each.name for each in test.graph.input if each.name in FROM_STAGE):
+        stage.graph.node.append(onnx.helper.make_node("Identity", [NEXT + FROM_STAGE[name]], [name]))
     stage.graph.node.extend(test.graph.node)
     stage.graph.initializer.extend(test.graph.initializer)
-    stage.graph.input.extend(each for each in test.graph.input if each.name != EXIT_LOGITS)
+    stage.graph.input.extend(each for each in test.graph.input if each.name not in FROM_STAGE)
     stage.graph.output.extend(test.graph.output)
     return stage
 
