@@ -98,6 +98,7 @@ class Metrics(Results):
     strange: dict[str, float] | None
     """What became of the user's examples of strange rows."""
     undercovered: list[dict[str, Any]] | None
+    """The labels that fall far short of the promise. Under the error promise, on their answered rows."""
     expected_depth: float
     depth_fraction: float
     flops_fraction: float
@@ -132,4 +133,4 @@ class Diagnostics(Results):
     frontier: dict[str, Any] | None
     single_exits: dict[str, Any] | None
     answer_curves: dict[str, list[dict[str, float]]] | None
-    """Under the error promise: the share of test rows answered, and their error, over all thresholds."""
+    """The share of test rows answered, and their error, over all thresholds."""

@@ -19,6 +19,7 @@ MOST_ODDS = 1e4
 STRANGENESS_ROUNDING = 0.1
 """As a share of the logits' rounding. Strangeness is a cosine, on about a tenth of their scale."""
 ROWS_AT_ONCE = 4096
+CURVE_POINTS = 100
 
 
 def log_odds(logits: Tensor, temperature: Tensor | float) -> Tensor:
@@ -123,3 +124,13 @@ class Confidences:
 def answering_positions(passed: Tensor, levels: Tensor) -> Tensor:
     """[rows, levels]: where each row is answered, from `Confidences.paths`. One past the last if nowhere."""
     return torch.searchsorted(passed.contiguous(), levels.expand(len(passed), -1).contiguous(), right=True)
+
+
+def curve(answered: Tensor, wrong: Tensor, n: int) -> list[dict[str, float]]:
+    """The share answered and its error, from the counts at each threshold. A point for each 1% at most."""
+    points = {
+        count * CURVE_POINTS // n: {"answered_rate": count / n, "answered_error": errors / count}
+        for count, errors in zip(answered.tolist(), wrong.tolist(), strict=True)
+        if count
+    }
+    return list(points.values())

@@ -19,7 +19,7 @@ from eexit.conformal.outputs import ExitOutputs, Rows
 from eexit.conformal.ranks import rows_needed
 from eexit.errors import EexitError
 from eexit.methods.base import Answer, Claim, Rule, State
-from eexit.methods.confidence import LEVELS, Confidences, Gate, log_odds
+from eexit.methods.confidence import LEVELS, Confidences, Gate, curve, log_odds
 from eexit.methods.method import (
     FROZEN,
     INDEPENDENT,
@@ -31,7 +31,6 @@ from eexit.methods.method import (
 from eexit.methods.selective_search import AnswerSearch, default_starts
 
 BEST_GUESSES = 3
-CURVE_POINTS = 100
 AMONG_ANSWERED = (
     "The guarantee is about the answered rows together, not one row, one label or one exit. How many rows "
     "are answered is measured, and not promised."
@@ -95,16 +94,6 @@ class SelectiveRule(Rule):
             name: curve(*table.tallies(*gate, self.scope_test), len(table)) for name, gate in gates.items()
         }
         return {"answer_curves": curves}
-
-
-def curve(answered: Tensor, wrong: Tensor, n: int) -> list[dict[str, float]]:
-    """At most one point for each hundredth of the rows."""
-    points = {
-        count * CURVE_POINTS // n: {"answered_rate": count / n, "answered_error": errors / count}
-        for count, errors in zip(answered.tolist(), wrong.tolist(), strict=True)
-        if count
-    }
-    return list(points.values())
 
 
 def loosest_passing(p_values: Sequence[float], shares: Mapping[int, float], delta: float) -> int | None:

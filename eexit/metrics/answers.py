@@ -8,6 +8,7 @@ from torch import Tensor
 
 from eexit.bounds.valid import clopper_pearson
 from eexit.conformal.scores import UNSEEN
+from eexit.methods.confidence import curve
 
 SCORE_BINS = 10
 LISTED_CONFUSIONS = 10
@@ -43,6 +44,12 @@ def calibration_error(scores: Tensor, right: Tensor) -> float:
     """The expected calibration error: how far scores lie from accuracy, on average over `by_score`."""
     gaps = (row["n_test"] * abs(row["score"] - row["accuracy"]) for row in by_score(scores, right))
     return sum(gaps) / len(scores)
+
+
+def curve_by_score(scores: Tensor, right: Tensor, n: int) -> list[dict[str, float]]:
+    """The share of `n` rows answered and its error, as ever lower scores are accepted. Ties go together."""
+    _, place, counts = (-scores).unique(return_inverse=True, return_counts=True)
+    return curve(counts.cumsum(0), place[~right.bool()].bincount(minlength=len(counts)).cumsum(0), n)
 
 
 def confusions(truth: Tensor, label: Tensor, answered: Tensor, names: Sequence[str]) -> list[dict[str, Any]]:

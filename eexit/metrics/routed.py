@@ -14,12 +14,14 @@ from eexit.conformal.exchangeability import LEVEL, confidence, coverage_p, label
 from eexit.conformal.outputs import BY_ROW, LEAKED, SECOND, Chunk, Costs, ExitOutputs
 from eexit.conformal.scores import holds_label
 from eexit.methods.base import Claim, Rule
+from eexit.methods.confidence import log_odds
 from eexit.methods.routing import Decisions, route
 from eexit.metrics.answers import (
     answered_figures,
     by_score,
     calibration_error,
     confusions,
+    curve_by_score,
     name_of,
     undercovered,
 )
@@ -157,7 +159,8 @@ def means_by(keys: Tensor, figures: dict[str, Tensor], names: Sequence[str]) -> 
 def measure(rule: Rule, outputs: ExitOutputs, promised: float | None = None) -> Metrics:
     """The contents of metrics.json: the standard figures, the method's own, and figures by group.
 
-    Given the `promised` coverage, it also lists the labels that fall far short of it.
+    Given the `promised` coverage, it also lists the labels that fall far short of it. A rule without sets
+    promises that of its answered rows only.
     """
     outputs = outputs.main
     # The outputs are whole here, so under DDP there is nothing to wait for from other processes.
@@ -168,7 +171,8 @@ def measure(rule: Rule, outputs: ExitOutputs, promised: float | None = None) -> 
     measured["score_ece"] = calibration_error(figures["score"], figures["accuracy"])
     if rule.abstains:
         measured |= answered_figures(figures["answered"].bool(), figures["accuracy"])
-    if promised and (short := undercovered(outputs.labels, figures["coverage"], promised)):
+    kept = slice(None) if rule.gives_sets else figures["answered"].bool()
+    if promised and (short := undercovered(outputs.labels[kept], figures["coverage"][kept], promised)):
         measured["undercovered"] = short
     if (groups := rule.groups_of(outputs)) is not None:
         numbers = {name: number for number, name in enumerate(sorted(set(groups)))}
@@ -211,7 +215,7 @@ def check_exchangeability(
 
 def measure_and_check(rule: Rule, claim: Claim, reference: np.ndarray | None, test: ExitOutputs) -> Metrics:
     """Measure a test role's samples, and compare its rows with the calibration rows' `drift_scores`."""
-    metrics = measure(rule, test, 1 - claim.alpha if claim.certified and rule.gives_sets else None)
+    metrics = measure(rule, test, 1 - claim.alpha if claim.certified and rule.abstains else None)
     if reference is not None:
         metrics["exchangeability"] = check_exchangeability(claim, reference, test.main, metrics.coverage)
     others = {"new_inputs": test.marked(SECOND) & ~test.marked(LEAKED), "by_row": test.marked(BY_ROW)}
@@ -237,8 +241,8 @@ class Example:
     answered: bool | None = None
 
 
-def break_down(rule: Rule, test: ExitOutputs, names: Sequence[str]) -> dict[str, Any]:
-    """The entries "test" and "answers" of diagnostics.json."""
+def break_down(rule: Rule, test: ExitOutputs, names: Sequence[str], curves: bool = False) -> dict[str, Any]:
+    """The entries "test" and "answers" of diagnostics.json, and with `curves` those of a rule's sets."""
     figures = row_figures(rule, test, own=False)
     keys = (test.labels, figures["set_size"], figures["expected_depth"])
     figures["answered_rate"] = figures["answered"]
@@ -254,7 +258,23 @@ def break_down(rule: Rule, test: ExitOutputs, names: Sequence[str]) -> dict[str,
         "by_score": by_score(figures["score"], figures["accuracy"]),
         "confusions": confusions(test.labels, figures["label"].long(), figures["answered"].bool(), names),
     }
-    return {"test": parts, "answers": answers}
+    plotted = {"answer_curves": answer_curves(rule, test, figures)} if curves and rule.gives_sets else {}
+    return {"test": parts, "answers": answers} | plotted
+
+
+def answer_curves(rule: Rule, test: ExitOutputs, figures: dict[str, Tensor]) -> dict[str, Any]:
+    """What a least score would answer, of a rule's single labels and of the last exit's labels."""
+    temperature = rule.head_temperatures[-1] if rule.head_temperatures else 1.0
+
+    def last_exit(chunk: Chunk) -> Tensor:
+        logits = chunk.logits[:, -1]
+        return torch.stack([log_odds(logits, temperature), logits.argmax(-1) == chunk.labels], 1)
+
+    answered, (odds, right) = figures["answered"].bool(), test.gather(last_exit).T
+    return {
+        "run": curve_by_score(figures["score"][answered], figures["accuracy"][answered], len(test)),
+        "last_exit": curve_by_score(odds, right, len(test)),
+    }
 
 
 def examples(rule: Rule, test: ExitOutputs, names: Sequence[str], count: int) -> list[Example]:

@@ -9,7 +9,14 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from eexit.metrics.routed import Example
 from eexit.records import Diagnostics, Metrics
-from eexit.report.answers import confusion_blocks, describe_answered, score_blocks
+from eexit.report.answers import (
+    accuracy_lost,
+    confusion_blocks,
+    curve_blocks,
+    describe_answered,
+    score_blocks,
+    short_labels,
+)
 from eexit.report.page import (
     COLOURS,
     MARKERS,
@@ -45,8 +52,10 @@ from eexit.run.folder import Run
 
 SHOWN_ROWS, LISTED_ROWS = 10, 1000
 EXACT_SIZES = 5
-NOTABLE_LOSS = 0.02
-NAMED_LABELS = 3
+CURVE_CAPTION = (
+    "The test rows that would be answered if each answer also needed a least score. None of this is "
+    "certified: --max_error certifies a point on such a curve."
+)
 COVERAGE_COLUMNS = ("Test rows", "Coverage (95% interval)", "Mean set size", "Mean blocks")
 
 Figures = Mapping[str, Any]
@@ -107,6 +116,7 @@ class CoverageSections(PromiseSections):
                 *coverage_blocks(self.run, metrics, test),
                 *exit_blocks(metrics, test),
                 *size_blocks(metrics, test),
+                *curve_blocks(metrics, diagnostics, "single labels", CURVE_CAPTION),
                 *score_blocks(metrics, diagnostics),
                 *confusion_blocks(diagnostics),
             ]
@@ -135,29 +145,20 @@ class CoverageSections(PromiseSections):
 
 def accuracy_warning(run: Run, metrics: Metrics) -> str | None:
     """A warning if stopping early gives up accuracy, with the options that win it back."""
-    last = metrics.accuracy_by_exit[-1]
-    if last is None or last - metrics.accuracy < max(NOTABLE_LOSS, 2 / metrics.n_test):
+    if not (lost := accuracy_lost(metrics)):
         return None
     remedy = (
         "Let a row stop only when its label is likely, with --policy.min_probability 0.9"
         if run.rule.free_policy
         else "Use --method pathwise with --policy.min_probability 0.9"
     )
-    return (
-        f"Stopping early costs accuracy: `label` is right for {metrics.accuracy:.1%} of these rows, and the "
-        f"last exit alone for {last:.1%}. {remedy}, or promise the labels themselves with --max_error."
-    )
+    return f"{lost} {remedy}, or promise the labels themselves with --max_error."
 
 
 def class_warning(run: Run, metrics: Metrics) -> str | None:
     """A warning if some labels are covered far less than all rows are promised."""
-    if not (short := metrics.undercovered):
+    if not (named := short_labels(run, metrics)):
         return None
-    named = [
-        f"{run.label_names[row['label']]!r} ({row['coverage']:.0%} of {row['n_test']:,} rows)"
-        for row in short[:NAMED_LABELS]
-    ]
-    more = f", and {len(short) - NAMED_LABELS} more" if len(short) > NAMED_LABELS else ""
     remedy = (
         "More calibration rows of those labels would steady their thresholds."
         if run.rule.thresholds_by == "label"
@@ -165,7 +166,7 @@ def class_warning(run: Run, metrics: Metrics) -> str | None:
     )
     return (
         f"Some labels are covered far less than the promised {1 - run.certificate.alpha:.0%}: "
-        f"{', '.join(named)}{more}. {remedy}"
+        f"{named}. {remedy}"
     )
 
 

@@ -80,7 +80,7 @@ def run_page(run: Run, examples: Sequence[Block] = ()) -> str:
         *guarantee_blocks(promise),
         *warning_blocks(certificate, measured_warnings(promise, metrics)),
         *saving_blocks(promise, metrics),
-        *section_blocks(out_of_scope_sections(certificate, metrics)),
+        *section_blocks(out_of_scope_sections(run, metrics)),
         *own.blocks(),
         *promise.blocks(),
         *examples,

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from matplotlib.ticker import PercentFormatter
-
 from eexit.metrics.routed import Example
 from eexit.records import Metrics
-from eexit.report.answers import confusion_blocks, score_blocks
-from eexit.report.page import Bar, Block, Cell, Folded, Heading, Paragraph, Table, picture, plotting
+from eexit.report.answers import accuracy_lost, confusion_blocks, curve_blocks, score_blocks, short_labels
+from eexit.report.page import Bar, Block, Cell, Folded, Heading, Paragraph, Table
 from eexit.report.promise import UNKNOWN_LABEL, PromiseSections
 from eexit.report.sections import Line, Section, bound_blocks, interval, ranges, share_bar
 from eexit.run.certificate import Certificate
 
 SHOWN_LABELS, LISTED_LABELS = 10, 1000
-CURVES = {"run": "this run's exits", "last_exit": "the last exit alone"}
+CURVE_CAPTION = (
+    "The test rows at every threshold. Only the run's own is certified, and it keeps a margin for the luck "
+    "of the calibration rows. More of those rows would narrow the margin."
+)
 ERROR_COLUMNS = ("Answered", "Wrong among those (95% interval)")
 
 
@@ -46,6 +47,21 @@ class SelectiveSections(PromiseSections):
         return tiles
 
     def warnings(self, metrics: Metrics) -> list[str]:
+        warnings = self.error_warnings(metrics)
+        if lost := accuracy_lost(metrics):
+            warnings.append(
+                f"{lost} The promise about the answered rows allows for that. For better guesses on the "
+                f"others, --schedule.exits [{len(metrics.accuracy_by_exit)}] runs every row to the last exit."
+            )
+        if named := short_labels(self.run, metrics):
+            warnings.append(
+                f"The answered rows of some true labels are right far less often than "
+                f"{1 - self.max_error:.1%}: {named}. The promise is an average over all labels. A lower "
+                "--max_error hands more of their rows over."
+            )
+        return warnings
+
+    def error_warnings(self, metrics: Metrics) -> list[str]:
         if metrics.answered_error is None or metrics.answered_rate is None:
             return []
         count = round(metrics.answered_rate * metrics.n_test)
@@ -74,37 +90,13 @@ class SelectiveSections(PromiseSections):
             return []
         test = diagnostics.test or {}
         return [
-            *self.curve_blocks(metrics, diagnostics.answer_curves or {}),
+            *curve_blocks(metrics, diagnostics, "this run's exits", CURVE_CAPTION, self.max_error),
             *self.exit_blocks(metrics, test),
             *self.label_blocks(test),
             *confusion_blocks(diagnostics),
             *score_blocks(metrics, diagnostics),
             *bound_blocks(self.run.certificate),
         ]
-
-    def curve_blocks(self, metrics: Metrics, curves: Mapping[str, list[dict[str, float]]]) -> list[Block]:
-        if not any(curves.values()):
-            return []
-        with plotting() as figure:
-            axes = figure.subplots()
-            for name, points in curves.items():
-                shares, errors = (
-                    [each[key] for each in points] for key in ("answered_rate", "answered_error")
-                )
-                axes.plot(shares, errors, label=CURVES[name], linewidth=1.5)
-            axes.axhline(self.max_error, color="black", linestyle="--", linewidth=1, label="--max_error")
-            if metrics.answered_rate and metrics.answered_error is not None:
-                ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "markeredgewidth": 2}
-                axes.plot(metrics.answered_rate, metrics.answered_error, "ko", label="this run", **ring)
-            axes.set(xlabel="share answered", ylabel="wrong among the answered", xlim=(0, 1), ylim=(0, None))
-            axes.xaxis.set_major_formatter(PercentFormatter(1))
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
-            figure.legend(loc="outside right center", labelspacing=0.8)
-            caption = (
-                "The test rows at every threshold. Only the run's own is certified, and it keeps a margin "
-                "for the luck of the calibration rows. More of those rows would narrow the margin."
-            )
-            return [Heading("Share answered against error"), picture(figure, caption)]
 
     def error_cells(self, figures: Mapping[str, Any]) -> list[Cell]:
         count = round(figures["answered_rate"] * figures["n_test"])

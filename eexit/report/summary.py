@@ -109,12 +109,12 @@ def summary(run: Run) -> str:
     own, promise = sections_of(run), promise_of(run)
     if run.kind == "export":
         engine = ("Engine", [(certificate.engine, describe_engine(promise, certificate, metrics))])
-        table = [guarantee_section(certificate), *out_of_scope_sections(certificate, metrics), engine]
+        table = [guarantee_section(certificate), *out_of_scope_sections(run, metrics), engine]
         return f"{as_text(table)}\nSaved in {run.folder}."
     table = [
         guarantee_section(certificate),
         *(measured_sections(promise, metrics) if metrics.n_test else []),
-        *out_of_scope_sections(certificate, metrics),
+        *out_of_scope_sections(run, metrics),
         *engine_sections(promise),
         *promise.sections(),
         *own.measured(metrics),
@@ -126,7 +126,7 @@ def summary(run: Run) -> str:
 def evaluation_summary(run: Run, metrics: Metrics) -> str:
     """What `eexit evaluate` prints."""
     measured = [*measured_sections(promise_of(run), metrics), *sections_of(run).measured(metrics)]
-    measured += out_of_scope_sections(run.certificate, metrics)
+    measured += out_of_scope_sections(run, metrics)
     return as_text([*measured, scope_section(run.certificate)])
 
 

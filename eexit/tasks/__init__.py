@@ -87,6 +87,8 @@ class Evidence:
 
     scales_heads: ClassVar[bool] = True
     """Whether the scores get temperatures."""
+    has_classes: ClassVar[bool] = True
+    """Whether people act on its labels, so that the share answered is plotted against their error."""
 
     outputs: Mapping[str, ExitOutputs]
     """For "calibration", and any of "train", "design" and "test". The train outputs may be only a sample."""
@@ -158,7 +160,7 @@ class Evidence:
         held_out = {role: rows.main for role, rows in self.outputs.items() if role != "train"}
         diagnostics = diagnose(rule, claim, held_out, delta, method.frontier)
         if "test" in held_out:
-            diagnostics |= break_down(rule, held_out["test"], self.label_names)
+            diagnostics |= break_down(rule, held_out["test"], self.label_names, self.has_classes)
         return diagnostics
 
     def example_blocks(self, rule: Rule, count: int) -> list[Block]:
