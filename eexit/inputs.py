@@ -63,12 +63,33 @@ def is_pixels(value: Any) -> bool:
     return is_bytes and value.ndim > 1 and value.shape[2:] in ((), (3,), (4,))
 
 
-def open_image(image: ImageInput) -> Image.Image:
-    """The image in 8-bit RGB, turned upright as its EXIF data asks."""
+def open_image(image: ImageInput, plain: bool = False) -> Image.Image:
+    """The image in 8-bit RGB, turned upright as its EXIF data asks.
+
+    Transparent pixels become white. With `plain` they keep their colours, as in transformers and timm.
+    """
     if isinstance(image, Image.Image):
-        return _to_rgb(_upright(image), _white(image, "An input image"))
+        return _decoded(image, "An input image", plain)
     with _opened(image) as opened:
-        return _to_rgb(_upright(opened), _white(opened, image.name))
+        return _decoded(opened, image.name, plain)
+
+
+def as_png(image: Image.Image) -> bytes:
+    """A file that `open_image` reads as it would the image itself."""
+    encoded = io.BytesIO()
+    has_alpha = image.has_transparency_data and not image.mode.startswith(("I", "F"))
+    (_upright(image).convert("RGBA") if has_alpha else open_image(image)).save(encoded, "PNG")
+    return encoded.getvalue()
+
+
+def _decoded(image: Image.Image, name: str, plain: bool) -> Image.Image:
+    upright, white = _upright(image), _white(image, name)
+    if plain and white != 255:
+        raise EexitError(
+            f"{name} has more than 8 bits a pixel, and the model's own library would clip them. Convert it "
+            "to 8 bits, as for the model's training."
+        )
+    return upright.convert("RGB") if plain else _to_rgb(upright, white)
 
 
 def check_image(image: EncodedImage, *, decode: bool) -> bool:

@@ -140,6 +140,8 @@ class ImageSpec:
     resize_width: int | None = field(default=None, metadata=RARE)
     round_crop: bool = field(default=False, metadata=RARE)
     """Whether an odd margin is halved as by torchvision, to the even number. transformers rounds it down."""
+    plain_rgb: bool = field(default=False, metadata=RARE)
+    """Whether images become RGB as a kept classifier's library does it: see `open_image`."""
 
     def __call__(self, images: Sequence[Image.Image]) -> Arrays:
         pixels = np.array([self.pixels(image) for image in images], dtype=np.float32, order="C") / 255

@@ -114,6 +114,8 @@ class ColumnChoice:
         usual = [
             column for column in table.kinds if is_label(column) and column not in (self.group, self.cluster)
         ]
+        if not self.needs_labels:  # Logs often hold a model's own predictions.
+            usual = [column for column in usual if not re.search("pred|model", fold(column))]
         found = plain or list(table.class_names) or usual
         if len(found) > 1 and self.needs_labels:
             raise self._ask(table, f"several label columns, {listed(found)}", "label_column")

@@ -4,7 +4,6 @@ A job copies it to Parquet files in the cache, named by their contents. So it is
 later jobs on the same run can read it again.
 """
 
-import io
 import os
 import re
 import tempfile
@@ -19,7 +18,7 @@ from eexit.data.rows import Columns
 from eexit.data.tables import CHUNK_ROWS, fold, kind_of_text, listed
 from eexit.errors import EexitError
 from eexit.files import moved_by_content
-from eexit.inputs import is_pixels, open_image
+from eexit.inputs import as_png, is_pixels
 
 
 def is_frame(value: Any) -> bool:
@@ -48,7 +47,7 @@ def as_frame(inputs: Iterable[Any]) -> Any:
         raise EexitError(
             f"Input {odd[0]} is a {type(rows[odd[0]]).__name__}. Give all texts, all pairs or all images."
         )
-    is_text = isinstance(rows[0], str) and kind_of_text(rows[0]) != "image"
+    is_text = any(isinstance(row, str) and kind_of_text(row) != "image" for row in rows)
     return pandas.DataFrame({"text" if is_text else "image": pandas.Series(rows, dtype=object)})
 
 
@@ -118,9 +117,8 @@ def dataset_as_arrow(dataset: Any) -> Any:
 def stored_cell(cell: Any) -> Any:
     """A cell that means the same in the cache: an image as the hub stores it, and its path made absolute."""
     if isinstance(cell, Image.Image) or is_pixels(cell):
-        encoded = io.BytesIO()
-        open_image(cell if isinstance(cell, Image.Image) else Image.fromarray(cell)).save(encoded, "PNG")
-        return {"bytes": encoded.getvalue(), "path": None}
+        image = cell if isinstance(cell, Image.Image) else Image.fromarray(cell)
+        return {"bytes": as_png(image), "path": None}
     if isinstance(cell, dict):
         by_path = cell.get("path") and not cell.get("bytes")
         return cell | {"path": stored_cell(cell["path"])} if by_path else cell or None

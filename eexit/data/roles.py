@@ -25,7 +25,7 @@ from eexit.data.division import (
     train_split,
     units_of,
 )
-from eexit.data.labels import build_label_list, encode_labels, ids_to_names, positions_of
+from eexit.data.labels import build_label_list, encode_labels, ids_to_names, label_key, positions_of
 from eexit.data.near_copies import cluster_like
 from eexit.data.readers.delimited import format_suffix
 from eexit.data.rows import ROLES, Columns, LabelledRows, Roles
@@ -64,7 +64,10 @@ class SampledRows:
 
     def with_ids_named(self, names: Sequence[str]) -> Self:
         """The rows with these names for labels that are their ids. A blank label stays blank."""
-        given = [label for label in self.labels if label]
+        own = self.labels
+        if not (self.needs_labels or self.schema or "-1" in names):
+            own = ["" if label_key(label) == "-1" else label for label in own]
+        given = [label for label in own if label]
         if self.schema and list(names) == [f"LABEL_{number}" for number in range(len(self.schema))]:
             ids = {name: str(number) for number, name in enumerate(self.schema)}  # The model names none.
             given = [ids[label] for label in given]
@@ -77,7 +80,7 @@ class SampledRows:
                 raise
             named, notices = [""] * len(given), [f"The labels are not used. {error}"]
         remaining = iter(named)
-        labels = [label and next(remaining) for label in self.labels]
+        labels = [label and next(remaining) for label in own]
         return replace(self, labels=labels, notices=(*self.notices, *notices))
 
     def finish(self, names: Sequence[str], role: str) -> tuple[LabelledRows, list[str]]:

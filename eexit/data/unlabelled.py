@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -113,11 +114,18 @@ def holds_lines(file: Path, reading: Reading) -> bool:
 
 
 def lines_as_table(file: Path, reading: Reading) -> Iterator[DataTable]:
-    """Each line that is not blank, as a row of one column."""
+    """Each line that is not blank, as a row of one column. A first line that names a text column is none."""
     lines = (line for line in scan_lines(file, reading) if line.fault or line.text.strip())
-    return chunked(
-        file, ((line.number, line.fault or {LINE: line.text.removesuffix("\n")}) for line in lines)
-    )
+    first, notices = list(islice(lines, HEADER_SEARCH_ROWS)), []
+    if first and names.is_text(first[0].text.strip()):
+        notices.append(f"{file}: the first line, {first.pop(0).text.strip()!r}, is taken as a header.")
+    if first and all("\t" in line.text for line in first):
+        notices.append(
+            f"{file} has tabs in its lines, and each whole line is read as one text. If they are columns or "
+            "pairs, save it as a .tsv file with a header."
+        )
+    rows = ((line.number, line.fault or {LINE: line.text.removesuffix("\n")}) for line in chain(first, lines))
+    return chunked(file, rows, tuple(notices))
 
 
 def _splits(line: str) -> Iterator[list[str]]:

@@ -124,7 +124,8 @@ def names_of(outputs: ExitOutputs) -> Sequence[str]:
     return outputs.label_names or [str(number) for number in range(outputs.n_labels)]
 
 
-def class_numbers(classes: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+def class_numbers(given: Sequence[str | int], names: Sequence[str]) -> dict[str, int]:
+    classes = list(map(str, given))
     if unknown := [name for name in classes if name not in names]:
         some = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
         raise EexitError(f"--classes names {unknown[0]!r}, and the model's labels are {some}.")
@@ -179,7 +180,17 @@ INT8_WEIGHT = 3.0
 MORE_ROWS = (1, 4, 16)
 NO_GAIN = (
     "On the design rows, early exits do not pay at this level, so every row runs the whole model. "
-    "`eexit export --int8` can still speed it up. More rows, or a lower level, may let exits pay."
+    "More rows, or a lower level, may let exits pay. `eexit export --int8` still speeds up a transformer."
+)
+RARE_CLASS = (
+    "The class {name!r} is so rare on the design rows that about {rows:,} calibration rows will have it, and "
+    "it needs {needed:,}. So no early exit is kept. Give more rows, or leave it out of --classes."
+)
+LEAST_KAPPA = 0.2
+"""Cohen's kappa between the labels and the reference's answers."""
+UNRELATED = (
+    "The model is right on the labelled calibration rows little more often than by chance, so they are taken "
+    "as unlabelled. Check --data.label_column, and that ids count from 0."
 )
 UNTIMED = "No timings came with these logits, so --choose_by time takes their costs to be measured time."
 
@@ -228,7 +239,7 @@ class Agreement(Method):
         if self.settings.schedule.exits == "auto":
             method = self.with_gates(method.paying_exits(design, costs, n), design, costs)
         warnings = [
-            *([NO_GAIN] if not method.gates else []),
+            *([] if method.gates else [self.why_no_exits(design, n)]),
             *([UNTIMED] if by_time and costs is design.costs else []),
         ]
         confidences, scores = method.confidences_and_scores(design)
@@ -249,6 +260,12 @@ class Agreement(Method):
             "estimates": estimates,
         }
         return replace(method, warnings=(*self.warnings, *warnings), search=search)
+
+    def why_no_exits(self, design: ExitOutputs, n_calibration: int) -> str:
+        for name, sample in self.samples(design.labels, design).items():
+            if name is not None and (rows := n_calibration * len(sample) // len(design)) < self.needed:
+                return RARE_CLASS.format(name=name, rows=rows, needed=self.needed)
+        return NO_GAIN
 
     def scaled(self, design: ExitOutputs | None) -> Self:
         """The gates' beliefs are already scaled."""
@@ -314,8 +331,23 @@ class Agreement(Method):
 
     def confidences_and_scores(self, outputs: ExitOutputs) -> tuple[Tensor, Tensor]:
         """Each row's confidence at each gate [rows, gates], and its score [rows]."""
-        results = outputs.gather(self.of_chunk)
+        results = (replace(outputs, truths=None) if self.doubts_labels(outputs) else outputs).gather(
+            self.of_chunk
+        )
         return results[:, 1:], results[:, 0]
+
+    def doubts_labels(self, outputs: ExitOutputs) -> bool:
+        """Whether --max_accuracy_loss has labels that the reference matches little more often than by chance.
+
+        Doing without them can only raise the threshold, so the promise holds if they are true after all.
+        """
+        if self.settings.max_accuracy_loss is None or outputs.truths is None:
+            return False
+        known = outputs.truths != UNSEEN
+        truths, answers = outputs.truths[known], outputs.labels[known]
+        shares = [each.bincount(minlength=outputs.n_labels) / len(each) for each in (truths, answers)]
+        chance = float(shares[0] @ shares[1])
+        return float((truths == answers).double().mean()) < chance + LEAST_KAPPA * (1 - chance)
 
     def of_chunk(self, chunk: Chunk) -> Tensor:
         """[rows, 1 + gates]. No threshold helps a row on which even the last step differs: its score is +inf.
@@ -368,6 +400,7 @@ class Agreement(Method):
             alpha=self.settings.tolerance,
             threshold=threshold,
             details=details,
+            warnings=(UNRELATED,) if self.doubts_labels(calibration) else (),
         )
         return AgreementRule(schedule=self.schedule, gates=self.gates, threshold=threshold), claim
 

@@ -307,7 +307,7 @@ class MethodSettings(Settings):
     exit_rule: ExitRuleSettings = field(default_factory=ExitRuleSettings)
     agreement: float | None = None
     max_accuracy_loss: float | None = None
-    classes: list[str] = field(default_factory=list)
+    classes: list[str | int] = field(default_factory=list)
     choose_by: Literal["flops", "time"] = "flops"
     max_error: float | None = None
     out_of_scope: bool | None = None
@@ -315,6 +315,7 @@ class MethodSettings(Settings):
 
     def check(self) -> None:
         self.take_promise()
+        self.classes = [str(name) for name in self.classes]  # A model without names has numbers.
         exact_level(self.alpha, "--alpha")
         exact_level(self.delta, "--delta")
         exact_level(self.flag_rate, "--flag_rate")

@@ -190,6 +190,11 @@ class Backbone(nn.Module, ABC):
         """As much of the last block as `head_features` reads."""
         return self.run(hidden, self.n_blocks - 1, self.n_blocks)
 
+    @property
+    def plain_rgb(self) -> bool:
+        """Whether images become RGB as the kept classifier's library does it: see `open_image`."""
+        return False
+
     def library_batch(self, inputs: Sequence[Any]) -> Batch:
         """As `prepare`, by the preprocessing of the kept classifier's own library."""
         raise NotImplementedError

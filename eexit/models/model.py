@@ -71,12 +71,12 @@ class MultiExitModel(nn.Module):
         return next(self.heads.parameters()).device
 
     def prepare(self, inputs: Sequence[Input]) -> Batch:
-        return self.backbone.prepare(opened(inputs))
+        return self.backbone.prepare(opened(inputs, self.backbone.plain_rgb))
 
     def reference(self, inputs: Sequence[Input]) -> Tensor:
         """[rows, labels] on the CPU: the logits of the kept classifier, as its own library runs it."""
         with evaluating(self.backbone), serving(self.device):
-            batch = self.backbone.library_batch(opened(inputs))
+            batch = self.backbone.library_batch(opened(inputs, self.backbone.plain_rgb))
             return self.backbone.classify(
                 {name: value.to(self.device) for name, value in batch.items()}
             ).cpu()
@@ -199,8 +199,11 @@ class MultiExitModel(nn.Module):
             raise EexitError("eexit cannot reproduce the logits of this checkpoint's own classifier.")
 
 
-def opened(inputs: Sequence[Input]) -> list[Any]:
-    return [open_image(value) if isinstance(value, EncodedImage | Image.Image) else value for value in inputs]
+def opened(inputs: Sequence[Input], plain: bool) -> list[Any]:
+    return [
+        open_image(value, plain) if isinstance(value, EncodedImage | Image.Image) else value
+        for value in inputs
+    ]
 
 
 def batch_key(batch: Batch) -> int:

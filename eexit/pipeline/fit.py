@@ -14,7 +14,7 @@ from eexit.errors import EexitError
 from eexit.files import plain
 from eexit.generation.settings import GenerationSettings
 from eexit.methods.settings import PROMISES, MethodSettings, as_method
-from eexit.models.adapters.loaded import checkpoint_of
+from eexit.models.adapters.loaded import check_same_classifier, checkpoint_of
 from eexit.models.backbone import Backbone, ModelSettings
 from eexit.pipeline.certify import assess, write_run
 from eexit.run import KINDS, KindName
@@ -83,6 +83,7 @@ def fit(
         raise EexitError("`backbone` takes an eexit.Backbone. Pass a name or a loaded model as `model`.")
     KINDS[TASKS[task]].check_options(backbone=backbone, engines=engines, generation=generation)
     own_task = task_of(TASKS[task])
+    loaded = None if isinstance(model, ModelSettings | Mapping | str | os.PathLike) else model
     if not isinstance(model, ModelSettings | Mapping | None):
         model = ModelSettings(checkpoint_of(model, tokenizer, cache))
     elif tokenizer is not None:
@@ -102,6 +103,8 @@ def fit(
         cpu_threshold=cpu_threshold,
         examples=examples,
     )
+    if loaded is not None and (request.model.keep_head or request.method.follows_model):
+        check_same_classifier(loaded, str(request.model.backbone))
     trainers = Trainers(Path(out).expanduser(), {**own_task.trainer_defaults, **(trainer or {})})
     run = run_fit(trainers, partial(own_task.start_fit, request, trainers), "fit", config)
     if trainers.is_main:
@@ -133,9 +136,14 @@ def speedup(
     if isinstance(data, Iterable) and not (isinstance(data, str | Mapping) or is_frame(data)):
         data = as_frame(data)
     defaults: dict[str, Any] = {} if isinstance(model, ModelSettings | Mapping) else {"pooling": "auto"}
-    if all(options.get(name) is None for name in PROMISES):
+    method = options.get("method")
+    given = (
+        vars(method) if isinstance(method, MethodSettings) else method if isinstance(method, Mapping) else {}
+    )
+    asked = [name for name in PROMISES if options.get(name, given.get(name)) is not None]
+    if not asked:
         options["agreement"] = DEFAULT_AGREEMENT
-    if options.get("max_error") is not None:
+    if "max_error" in asked:
         raise EexitError("max_error needs labels. Use `fit`, with keep_head=True.")
     return fit(out, data, model, trainer=SPEEDUP_TRAINER | dict(trainer or {}), **defaults | options)
 

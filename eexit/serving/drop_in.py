@@ -4,6 +4,7 @@ import base64
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from eexit.data.frames import is_frame
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 IMAGE_TOP_K = 5
 WITHOUT_EFFECT = ("truncation", "padding", "num_workers", "timeout")
 """Long texts are always cut, padding changes no score, and nothing is fetched."""
+TOKENISING = ("add_special_tokens", "text_pair", "stride", "return_tensors", "is_split_into_words")
 SHORTEST_BASE64 = 64
 """In characters. A shorter string is taken for a path, since no image file is so small."""
 
@@ -37,6 +39,11 @@ class ClassificationPipeline:
         self.predictor = predictor
         self.kind = predictor.engine.kind
         self.task = "image-classification" if self.kind == "image" else "text-classification"
+        id2label = dict(enumerate(predictor.labels))
+        label2id = {label: number for number, label in id2label.items()}
+        config = SimpleNamespace(id2label=id2label, label2id=label2id, num_labels=len(id2label))
+        self.model = SimpleNamespace(config=config)
+        """Only the labels, where code that uses a pipeline looks them up."""
         self.defaults = self.checked(defaults)
 
     def __call__(self, inputs: Any = None, **options: Any) -> Any:
@@ -69,6 +76,15 @@ class ClassificationPipeline:
     def checked(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options that the predictor takes. Those that would make it another model are refused."""
         options = {name: value for name, value in options.items() if name not in WITHOUT_EFFECT}
+        if "return_all_scores" in options:
+            raise EexitError(
+                "transformers 5 has no return_all_scores. For every label's score, pass top_k=None."
+            )
+        if given := [name for name in TOKENISING if name in options]:
+            raise EexitError(
+                f"{given[0]} would change the tokens that were calibrated. Leave it out, and give a pair as "
+                'a dict of "text" and "text_pair".'
+            )
         function = options.pop("function_to_apply", None) or "softmax"
         if str(getattr(function, "value", function)).lower() not in ("softmax", "default"):
             raise EexitError(f"function_to_apply must be softmax, since exits give no {function!r} scores.")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from eexit import distributed
 from eexit.conformal.outputs import LEAKED, MAIN, SECOND, ExitOutputs
-from eexit.conformal.ranks import rows_needed
+from eexit.conformal.ranks import high_probability_rank, rows_needed
 from eexit.conformal.scores import UNSEEN
 from eexit.data import repeats
 from eexit.data.near_copies import near_copy_warning
@@ -21,7 +21,7 @@ from eexit.data.tables import fold
 from eexit.errors import EexitError
 from eexit.inputs import Input
 from eexit.methods.agreement import against_last_exit
-from eexit.methods.settings import MethodSettings
+from eexit.methods.settings import PROMISES, MethodSettings
 from eexit.models import MultiExitModel
 from eexit.run.certificate import SAME_SOURCE, Scope
 from eexit.run.folder import Run
@@ -83,10 +83,12 @@ def trained_on_these_labels(model: MultiExitModel, label_names: Sequence[str], l
     ]
 
 
-def keep_apart(roles: Roles, model: MultiExitModel, data: DataSettings, alpha: float) -> tuple[Roles, Scope]:
+def keep_apart(
+    roles: Roles, model: MultiExitModel, data: DataSettings, method: MethodSettings
+) -> tuple[Roles, Scope]:
     """A new run's roles with the samples that repeated inputs call for, and the certificate's scope."""
     dealt = {role: with_seen(model, rows) for role, rows in roles.rows.items()}
-    rows, reserve = repeats.separate(dealt, data.repeats, alpha, data.seed)
+    rows, reserve = repeats.separate(dealt, data.repeats, method.tolerance, data.seed)
     calibration, notices = rows["calibration"], []
     if reserve:
         lost = sum(len(dealt[role]) - len(rows[role]) for role in FITTED)
@@ -100,7 +102,7 @@ def keep_apart(roles: Roles, model: MultiExitModel, data: DataSettings, alpha: f
             f"{leaked:,} calibration inputs are also train or design inputs, and count as misses. {SAY_WHICH}"
         )
     if data.repeats == "unknown" and calibration.marks is not None:
-        check_enough(int((calibration.marks & SECOND).count_nonzero()), alpha, calibration.origin)
+        check_enough(calibration.marks, method, calibration.origin)
     rows["test"] = repeats.with_all_rows(rows["test"], roles.test_by_row)
     kept = with_labels_of(replace(roles, rows=rows, test_by_row=None), *(rows[role] for role in FITTED))
     labelled = bool((rows["train"].labels != UNSEEN).any())
@@ -126,12 +128,21 @@ def near_copies(calibration: LabelledRows, train: Sequence[Input], train_seen: T
     return list(filter(None, [near_copy_warning(others.inputs, train)]))
 
 
-def check_enough(distinct: int, alpha: float, origin: str) -> None:
-    if distinct < (needed := rows_needed(alpha)):
+def check_enough(marks: Tensor, method: MethodSettings, origin: str) -> None:
+    """Refuse calibration rows whose repeats would leave nothing certified, before any training."""
+    distinct, leaked = (int((marks & mark).count_nonzero()) for mark in (SECOND, LEAKED))
+    alpha, is_promise = method.tolerance, method.method in PROMISES.values()
+    same = f"Two inputs are the same if the model sees the same tokens or pixels. {SAY_WHICH}"
+    if distinct < (needed := rows_needed(alpha, method.delta if is_promise else None)):
+        wanted = "This level needs" if is_promise else f"Sets at alpha {alpha:g} need"
         raise EexitError(
             f"Inputs repeat so often in {origin} that, if they are copies, only {distinct} are left to "
-            f"calibrate on. Sets at alpha {alpha:g} need {needed}. Two inputs are the same if the model sees "
-            f"the same tokens or pixels. {SAY_WHICH}"
+            f"calibrate on. {wanted} {needed}. {same}"
+        )
+    if method.follows_model and leaked > distinct - high_probability_rank(distinct, alpha, method.delta):
+        raise EexitError(
+            f"{leaked:,} of the {distinct:,} calibration inputs in {origin} are also train or design inputs. "
+            f"If they are copies, they count as misses, and that is more than this level allows. {same}"
         )
 
 
@@ -254,7 +265,7 @@ def for_promise(
     """
     if scope.reference and not settings.follows_model:
         raise EexitError(
-            f"These exits were trained on the answers of {scope.reference}, so they take --agreement or "
+            f"This run holds the answers of {scope.reference} in place of labels, so it takes --agreement or "
             "--max_accuracy_loss. For another promise, use `eexit fit --model.keep_head true`."
         )
     if scope.reference or not settings.follows_model:

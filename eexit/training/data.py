@@ -122,14 +122,15 @@ class RawBatches:
     prepare: Callable[[Sequence[Any]], Batch]
     are_images: bool
     augmentation: Augmentation
+    plain_rgb: bool = False
 
     def __call__(self, share: Share) -> tuple[Batch, Tensor, float]:
         share = at_least_two(share)
         inputs: Sequence[Any] = [self.rows.inputs[row] for row in share.rows]
+        if self.are_images:
+            inputs = [open_image(image, self.plain_rgb) for image in inputs]
         if self.augmentation != "none":
             inputs = augment(inputs, self.augmentation, share.seed)
-        elif self.are_images:
-            inputs = [open_image(image) for image in inputs]
         return self.prepare(inputs), self.rows.labels[share.rows], share.weight
 
 
@@ -211,8 +212,10 @@ class RawData(ResumableData):
         return self.model.prepare([rows.inputs[row] for row in batch])
 
     def train_batches(self) -> Callable[[Share], tuple[Any, Tensor, float]]:
-        prepare = preparer(self.model.backbone)
-        return RawBatches(self.train, prepare, self.model.kind == "image", self.settings.augment)
+        backbone, are_images = self.model.backbone, self.model.kind == "image"
+        return RawBatches(
+            self.train, preparer(backbone), are_images, self.settings.augment, backbone.plain_rgb
+        )
 
     def plain_train_batch(self, batch: list[int]) -> tuple[Any, Tensor]:
         return self.inputs(self.train, batch), self.train.labels[batch]

@@ -14,9 +14,13 @@ from PIL import Image
 
 import eexit
 from eexit.cli import main
+from eexit.data.frames import as_frame, stored_cell
+from eexit.data.roles import load_roles
 from eexit.errors import EexitError
+from eexit.inputs import EncodedImage
 from eexit.models import ModelSettings, MultiExitModel, storage
 from eexit.models.adapters import load_backbone
+from eexit.models.adapters.loaded import check_same_classifier, checkpoint_of
 from eexit.models.flops import FlopsModel, count
 from eexit.pipeline.engines import Recalibrator, merged_by_time
 from eexit.run.models import load_model
@@ -33,7 +37,7 @@ def library_probabilities(family, folder, inputs):
         model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
         with torch.no_grad():
-            return model(torch.stack([transform(image) for image in inputs])).softmax(-1)
+            return model(torch.stack([transform(image.convert("RGB")) for image in inputs])).softmax(-1)
     is_text = family in tiny.TEXT_FAMILIES
     pipeline = transformers.pipeline(f"{'text' if is_text else 'image'}-classification", folder, device="cpu")
     given = [
@@ -62,8 +66,12 @@ def test_the_last_exit_is_the_librarys_classifier(family, checkpoint, tmp_path):
         inputs = [*TEXTS[:3], "the cat " * 90, ("a fig", "the red owl")]
     else:
         model = kept(folder, "image", exits=[0, 2], pooling="tokens")
-        pixels = np.random.default_rng(0).integers(256, size=(3, 23, 31, 3), dtype=np.uint8)
-        inputs = list(map(Image.fromarray, pixels))
+        pixels = np.random.default_rng(0).integers(256, size=(3, 23, 31, 4), dtype=np.uint8)
+        inputs = [Image.fromarray(pixels[0]), *map(Image.fromarray, pixels[1:, ..., :3])]  # One has alpha.
+        stored = EncodedImage(stored_cell(inputs[0])["bytes"], "stored")
+        assert torch.equal(model.reference([stored]), model.reference(inputs[:1]))
+        with pytest.raises(EexitError, match="more than 8 bits"):
+            model.prepare([Image.fromarray(pixels[0, ..., 0].astype(np.uint16) * 257)])
     expected = library_probabilities(family, folder, inputs)
     (tmp_path / "tokenizer.json").write_text(storage.tokenizer_json(model.backbone) or "")
     description = json.loads(json.dumps(storage.describe(model)))
@@ -92,6 +100,7 @@ def test_the_last_exit_is_the_librarys_classifier(family, checkpoint, tmp_path):
         ({"id2label": {"0": "score"}}, "a regression model"),
         ({"architectures": ["BertForTokenClassification"]}, "a token classifier"),
         ({"architectures": ["BertModel"]}, "no classifier's head"),
+        ({"architectures": ["OwnBertForSequenceClassification"]}, "not transformers' own"),
     ],
 )
 def test_other_kinds_of_checkpoint_are_refused_by_name(changes, named, checkpoint, tmp_path):
@@ -100,6 +109,47 @@ def test_other_kinds_of_checkpoint_are_refused_by_name(changes, named, checkpoin
     (folder / "config.json").write_text(json.dumps(config | changes))
     with pytest.raises(EexitError, match=named):
         eexit.speedup(tmp_path / "run", TEXTS, folder)
+
+
+class MeanPooled(transformers.BertForSequenceClassification):
+    def forward(self, **tokens):
+        return {"logits": self.classifier(self.bert(**tokens).last_hidden_state.mean(1))}
+
+
+class OwnLoss(transformers.BertForSequenceClassification):
+    def forward(self, labels=None, **tokens):
+        return (super().forward(**tokens).logits,)
+
+
+def test_a_loaded_model_must_be_what_its_copy_computes(trained_classifier, tmp_path):
+    for model in (
+        MeanPooled.from_pretrained(trained_classifier),
+        timm.create_model("test_resnet", num_classes=3, global_pool="max"),
+    ):
+        with pytest.raises(EexitError, match="gives other logits"):
+            eexit.speedup(tmp_path / "run", TEXTS, model)
+    for model in (
+        OwnLoss.from_pretrained(trained_classifier),
+        timm.create_model("test_resnet", num_classes=3),
+    ):
+        check_same_classifier(model, checkpoint_of(model, None, None))
+        assert model.training == isinstance(model, timm.models.ResNet)
+
+
+def test_logs_are_read_as_people_keep_them(tmp_path):
+    def roles(name, lines):
+        (tmp_path / name).write_text("\n".join(lines))
+        return load_roles(eexit.DataSettings(str(tmp_path / name)), ("a", "b"), needs_labels=False)
+
+    def labels(found):
+        return sorted(label for rows in found.rows.values() for label in rows.labels.tolist())
+
+    ids = [f"{text},{row % 3 - 1}" for row, text in enumerate(TEXTS[:300])]
+    assert labels(roles("ids.csv", ["text,label", *ids])) == [-1] * 100 + [0] * 100 + [1] * 100
+    assert labels(roles("guessed.csv", ["text,predicted_label", *ids])) == [-1] * 300
+    assert len(labels(roles("headed.txt", ["Text", *TEXTS[:300]]))) == 300
+    assert "has tabs" in str(roles("tabs.txt", [f"{text}\tok" for text in TEXTS[:300]]).notices)
+    assert list(as_frame(["please see cat.jpg", "a fig"])) == ["text"]
 
 
 @pytest.fixture(scope="module")
@@ -168,10 +218,15 @@ def test_recalibration_needs_no_labels_and_takes_classes(run, answers, tmp_path)
     assert new.certificate.details["class_rows"] == {"fruit": answers.count("fruit")}
     assert new.certificate.reference == run.certificate.reference
     assert agreement(eexit.load(new)(FRESH), answers) >= 0.95
-    with pytest.raises(EexitError, match="trained on the answers of"):
+    with pytest.raises(EexitError, match="holds the answers of"):
         eexit.recalibrate(
             run, pd.DataFrame(ROWS[1000:], columns=["text", "label"]), tmp_path / "sets", alpha=0.2
         )
+    with pytest.raises(EexitError, match="--classes names '0'"):
+        eexit.recalibrate(new, fresh, tmp_path / "numbered", classes=[0])
+    unrelated = fresh.assign(category=np.arange(len(fresh)) % len(run.label_names))
+    lossy = eexit.recalibrate(new, unrelated, tmp_path / "lossy", max_accuracy_loss=0.05)
+    assert "taken as unlabelled" in str(lossy) and agreement(eexit.load(lossy)(FRESH), answers) >= 0.95
     with pytest.raises(EexitError, match="needs at least 2,995"):
         eexit.recalibrate(run, fresh, tmp_path / "strict", agreement=0.999)
 
@@ -215,6 +270,7 @@ def test_fit_keeps_a_head_and_matches_the_datas_labels_to_it(trained_classifier,
     fresh = pd.DataFrame(ROWS[1000:], columns=["text", "label"])
     lossy = eexit.recalibrate(run, fresh, tmp_path / "loss", max_accuracy_loss=0.05)
     assert "at most 0.05 below" in lossy.certificate.statement
+    assert "with texts cut to" in lossy.certificate.reference
     metrics = eexit.evaluate(lossy, fresh)
     assert metrics.reference_accuracy - metrics.accuracy <= 0.05 and metrics.flops_fraction < 0.7
     with pytest.raises(EexitError, match="'tree', and the head that is to be kept"):
@@ -224,7 +280,8 @@ def test_fit_keeps_a_head_and_matches_the_datas_labels_to_it(trained_classifier,
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"agreement": 0.99}, "needs at least 299"),
+        ({"agreement": 0.99}, "299"),
+        ({"method": {"agreement": 0.999}}, "2,?995"),
         ({"agreement": 0.9, "classes": ["tree"]}, "--classes names 'tree'"),
         ({"agreement": 0.9, "regime": "joint"}, "would change the model"),
         ({"max_accuracy_loss": 0.1}, "needs rows with the model's labels"),
@@ -234,3 +291,20 @@ def test_what_cannot_work_is_refused_before_training(options, message, trained_c
     with pytest.raises(EexitError, match=message):
         eexit.speedup(tmp_path / "run", TEXTS, trained_classifier, **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_repeats_that_would_leave_nothing_certified_are_refused_before_training(trained_classifier, tmp_path):
+    train = list(dict.fromkeys(TEXTS))[:300]
+    fresh = [text for text in dict.fromkeys(FRESH) if text not in train]
+    # 0.95 needs 59 rows, and 93 for one miss.
+    for texts, message in [(fresh[:50] + fresh[:15], "needs 59"), (fresh[:84] + train[:1], "1 of the 85")]:
+        held_out = {"calibration": pd.DataFrame({"text": texts}), "test": pd.DataFrame({"text": fresh[100:]})}
+        with pytest.raises(EexitError, match=message):
+            eexit.speedup(tmp_path / "run", train, trained_classifier, agreement=0.95, **held_out)
+
+
+def test_only_the_calibration_rows_need_labels_for_the_loss_of_accuracy(trained_classifier, tmp_path):
+    held_out = pd.DataFrame(ROWS[1000:], columns=["text", "label"])
+    options = {"calibration": held_out, "test": held_out, "pooling": "fixed"} | QUICK
+    run = eexit.speedup(tmp_path / "run", TEXTS[:200], trained_classifier, max_accuracy_loss=0.1, **options)
+    assert run.certificate.certified and run.metrics.n_labelled == run.metrics.n_test

@@ -85,6 +85,8 @@ def test_images_give_the_pipelines_shapes(checkpoint, tmp_path):
 
 
 def test_the_labels_and_scores_are_the_predictors(text_run):
+    config = eexit.load(text_run).as_pipeline().model.config
+    assert config.id2label == dict(enumerate(text_run.label_names))
     predictor = eexit.load(text_run.folder)
     classify, expected = pickle.loads(pickle.dumps(predictor.as_pipeline())), predictor(TEXTS)
     best = classify(TEXTS, truncation=True, max_length=96, function_to_apply="softmax")
@@ -106,6 +108,8 @@ def test_a_generator_is_read_no_further_than_its_answers(text_run):
         ("a", {"function_to_apply": "none"}, "must be softmax"),
         ("a", {"top_k": 0}, "top_k"),
         ("a", {"topk": 2}, "topk"),
+        ("a", {"return_all_scores": True}, "pass top_k=None"),
+        ("a", {"text_pair": "b"}, "would change the tokens"),
         (["a", PAIR], {}, "Input 1 is a tuple"),
         (None, {}, "Pass one input"),
     ],

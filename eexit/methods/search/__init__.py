@@ -267,7 +267,7 @@ def inherited_settings(settings: MethodSettings, options: dict[str, Any]) -> Met
         settings.method in PROMISES.values() and options.keys() & {"alpha", "method"}
     ):  # The new promise takes the place of the run's.
         promise = {name: getattr(defaults, name) for name in ("method", "alpha", *PROMISES)}
-        options = promise | options
+        options = promise | ({} if options.get("agreement") else {"classes": []}) | options
     changed = settings.updated(**options)
     if changed.method != settings.method:  # Only the signal means the same to both methods that read these.
         rule = asdict(defaults.exit_rule) | {"signal": settings.exit_rule.signal}

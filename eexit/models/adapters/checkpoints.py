@@ -111,6 +111,10 @@ class ImageBackbone(StoredBackbone):
         self.model, self.stages, self.spec = model, tuple(blocks), spec
         self.n_blocks = len(self.stages)
 
+    @property
+    def plain_rgb(self) -> bool:
+        return self.spec.plain_rgb
+
     def prepare(self, inputs: Sequence[Any]) -> Batch:
         return as_batch(self.spec(inputs))
 

@@ -162,6 +162,11 @@ def load_classifier(name: str, config: Any) -> tuple[Any, Notes]:
     check_classifier(name, config)
     if getattr(config, "auto_map", None):
         raise EexitError(f"The config.json of {name} names code of its own, so its head cannot be kept.")
+    if foreign := [kind for kind in config.architectures or () if not hasattr(transformers, kind)]:
+        raise EexitError(
+            f"{name} was saved by the class {foreign[0]}, which is not transformers' own and may compute "
+            "something else. Load it with that class and pass the model in Python, which compares the two."
+        )
     model, unused = with_weights(config, name, classifier=True)
     notes = classifier_notes(name, config.id2label, kept=True)
     return model, Notes(notes.warnings + check_weights(name, (), unused), notes.trained_labels)

@@ -5,16 +5,22 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from eexit.config import cache_root
 from eexit.errors import EexitError
 from eexit.files import moved_by_content
+from eexit.inputs import probe_inputs
+from eexit.models.adapters import load_backbone
+from eexit.models.backbone import Batch, ModelSettings
+from eexit.models.model import agree
 
 VIT_ARGUMENTS = {
     "img_size": lambda model: list(model.patch_embed.img_size),
@@ -50,6 +56,30 @@ def checkpoint_of(model: Any, tokenizer: Any, cache: str | Path | None) -> str:
         return str(moved_by_content(Path(scratch), models))
 
 
+def check_same_classifier(model: Any, checkpoint: str) -> None:
+    """Refuse a loaded classifier whose saved copy gives other logits. A certificate rests on the copy."""
+    backbone = load_backbone(ModelSettings(checkpoint, keep_head=True)).eval()
+    own = copy.deepcopy(model).cpu().float().eval()
+    for row in probe_inputs("image" if backbone.modality == "image" else "text"):
+        batch = backbone.library_batch([row])
+        try:
+            with torch.no_grad():
+                same = agree(logits_of(own, batch), backbone.classify(batch))
+        except (TypeError, LookupError):  # Its forward pass takes or gives something else.
+            same = False
+        if not same:
+            raise EexitError(
+                f"This {type(model).__name__} gives other logits than its library's class does with the same "
+                "weights, so its head cannot be kept. eexit cannot follow a changed `forward` or a hook. For "
+                "timm, save it with timm.models.save_for_hf(model, folder, model_args=...), and pass that."
+            )
+
+
+def logits_of(model: Any, batch: Batch) -> Tensor:
+    found = model(batch["pixel_values"]) if "pixel_values" in batch else model(**batch)
+    return found if isinstance(found, Tensor) else found["logits" if isinstance(found, Mapping) else 0]
+
+
 def save_transformers(model: Any, tokenizer: Any, folder: Path) -> None:
     import transformers
 
@@ -57,8 +87,11 @@ def save_transformers(model: Any, tokenizer: Any, folder: Path) -> None:
     from eexit.models.adapters.hub import quiet, save_pretrained
 
     save_pretrained(model, folder)
-    if any(name.endswith("Classification") for name in model.config.architectures or ()):
-        model.config.save_pretrained(folder)  # A bare backbone from a trained classifier still says so.
+    config, kinds = copy.deepcopy(model.config), [kind.__name__ for kind in type(model).__mro__]
+    if stock := [name for name in kinds if name.endswith("Classification") and hasattr(transformers, name)]:
+        config.architectures = stock[:1]  # For a subclass, `check_same_classifier` compares the two.
+    if any(name.endswith("Classification") for name in config.architectures or ()):
+        config.save_pretrained(folder)  # A bare backbone from a trained classifier still says so.
     if model.name_or_path:
         with suppress(OSError, ValueError):
             if setfit := find_file(model.name_or_path, "config_setfit.json"):

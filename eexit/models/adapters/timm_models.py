@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -221,9 +222,8 @@ def load_timm(config: dict[str, Any], settings: ModelSettings) -> TimmBackbone:
         options["in_chans"] = channels
     data |= {key: np.resize(data[key], channels).tolist() for key in ("mean", "std")}
     data["input_size"] = [channels, height, width]
-    backbone = adapter(
-        model, architecture, options, own_spec(data, name), data if settings.keep_head else None
-    )
+    spec = replace(own_spec(data, name), plain_rgb=settings.keep_head)
+    backbone = adapter(model, architecture, options, spec, data if settings.keep_head else None)
     labels = config.get("label_names") or config.get("id2label")
     if settings.keep_head:
         classifier_notes(name, kept_labels(name, model, labels), kept=True).add_to(backbone)

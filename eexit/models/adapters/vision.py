@@ -32,6 +32,10 @@ class VisionBackbone(hub.TransformersBackbone):
         # DINOv2 fits its position table to any image size unasked. Only a square table can be fitted.
         self.size_options = {"interpolate_pos_encoding": True} if is_vit and is_square(model.config) else {}
 
+    @property
+    def plain_rgb(self) -> bool:
+        return self.spec.plain_rgb
+
     def prepare(self, inputs: Sequence[Any]) -> Batch:
         return as_batch(self.spec(inputs))
 
@@ -84,7 +88,7 @@ def load_vision(model_type: str, settings: ModelSettings) -> VisionBackbone:
             f"at its own size of {own_shape[0]} x {own_shape[1]}. "
             f"This is a {model_type} at {shape[0]} x {shape[1]}."
         )
-    backbone = VisionBackbone(model, spec, processor)
+    backbone = VisionBackbone(model, replace(spec, plain_rgb=settings.keep_head), processor)
     model_notes.add_to(backbone)
     if settings.pretrained:
         image_notes.add_to(backbone)

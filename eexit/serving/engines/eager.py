@@ -290,6 +290,10 @@ class Bf16Backbone(Backbone):
         self.modality, self.n_blocks = backbone.modality, backbone.n_blocks
         self.wide = (backbone,)  # For pooling. The tuple keeps it out of the module tree.
 
+    @property
+    def plain_rgb(self) -> bool:
+        return self.inner.plain_rgb
+
     def prepare(self, inputs: Sequence[Any]) -> Batch:
         return self.inner.prepare(inputs)
 

@@ -40,7 +40,7 @@ from eexit.tasks.classification.out_of_scope import (
     strange_rows,
     with_examples,
 )
-from eexit.tasks.classification.reference import time_rule, with_reference
+from eexit.tasks.classification.reference import reference_name, time_rule, with_reference
 from eexit.tasks.classification.rows import StoredRoles, fitted_roles, fresh_roles, other_rows
 from eexit.tasks.scope import for_promise, fresh_scope, main_rows, vouched_clusters
 
@@ -83,7 +83,9 @@ class Classification(Task):
         fitting, measuring = strange_halves(data, run.columns, tests_scope, model, rows)
         seen = with_examples(seen, fitting)
         outputs = redo_detectors(run, model, outputs, settings, fitting, request.batch_size)
-        outputs, scope = for_promise(outputs, scope, settings, "the checkpoint whose head this run keeps")
+        length = run.description["backbone"].get("text", {}).get("max_length")
+        kept = reference_name("the checkpoint whose head this run keeps", length)
+        outputs, scope = for_promise(outputs, scope, settings, kept)
         calibration = main_rows(rows["calibration"])
         has_groups = all(each.groups is not None for each in rows.values())
         check_method(

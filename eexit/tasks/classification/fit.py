@@ -145,7 +145,7 @@ class ClassifierFit(Fit):
         model = MultiExitModel(
             backbone, cls.first_model(request, backbone), len(dealt.label_names), dealt.columns.kind
         )
-        roles, scope = keep_apart(dealt, model, request.data, method.tolerance)
+        roles, scope = keep_apart(dealt, model, request.data, method)
         if roles.label_names != dealt.label_names:
             model = MultiExitModel(backbone, request.model, len(roles.label_names), roles.columns.kind)
         check_fits(method, model, roles)

@@ -18,6 +18,10 @@ from eexit.serving.scheduler import Scheduler
 TIMED_ROWS, WARM_UP_ROWS = 64, 2
 
 
+def reference_name(model: str, max_length: int | None) -> str:
+    return f"{model}, with texts cut to {max_length} tokens" if max_length else model
+
+
 def with_answers(rows: LabelledRows, logits: Tensor) -> LabelledRows:
     """The rows with a reference's answers as their labels, from its logits [rows, labels]."""
     return replace(rows, labels=logits.argmax(-1), truths=rows.labels)

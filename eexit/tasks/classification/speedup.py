@@ -25,7 +25,7 @@ from eexit.models.outputs import exit_outputs
 from eexit.run.certificate import Scope
 from eexit.tasks import Evidence, Request
 from eexit.tasks.classification.fit import ClassifierFit
-from eexit.tasks.classification.reference import time_rule, with_answers, with_reference
+from eexit.tasks.classification.reference import reference_name, time_rule, with_answers, with_reference
 from eexit.tasks.scope import main_rows
 from eexit.training.settings import Stage
 from eexit.training.stages import Training
@@ -46,8 +46,8 @@ class SpeedupFit(ClassifierFit):
         self, request: Request, trainers: Trainers, model: MultiExitModel, roles: Roles, scope: Scope
     ) -> None:
         check_request(request, roles)
-        cut = f", with texts cut to {length} tokens" if (length := request.model.max_length) else ""
-        scope = scope.model_copy(update={"reference": f"{request.model.backbone or 'your model'}{cut}"})
+        name = reference_name(request.model.backbone or "your model", request.model.max_length)
+        scope = scope.model_copy(update={"reference": name})
         super().__init__(request, trainers, model, roles, scope)
         self.plain = self.job
         self.offers = self.offered()
@@ -147,8 +147,9 @@ def check_request(request: Request, roles: Roles) -> None:
             "Leave it out."
         )
     class_numbers(request.method.classes, roles.label_names)
-    if request.method.max_accuracy_loss is not None and (roles.rows["design"].labels == UNSEEN).all():
+    calibration = roles.rows["calibration"]
+    if request.method.max_accuracy_loss is not None and (calibration.labels == UNSEEN).all():
         raise EexitError(
-            f"--max_accuracy_loss needs rows with the model's labels, and {roles.rows['design'].origin} has "
+            f"--max_accuracy_loss needs rows with the model's labels, and {calibration.origin} has "
             "none. Set --data.label_column, or ask for --agreement."
         )

@@ -147,7 +147,9 @@ class OnnxEngine(Engine):
 
     def load(self, rows: InputRows) -> Arrays:
         if isinstance(self.preprocessor, ImageSpec):
-            return self.preprocessor([open_image(image) for image in rows.tokens])
+            return self.preprocessor(
+                [open_image(image, self.preprocessor.plain_rgb) for image in rows.tokens]
+            )
         arrays = self.preprocessor.arrays(rows.tokens)
         arrays[LENGTHS] = arrays.pop("attention_mask").sum(1)
         return arrays

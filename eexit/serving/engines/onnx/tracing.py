@@ -184,10 +184,12 @@ def without_notes(model: onnx.ModelProto) -> onnx.ModelProto:
 def quiet() -> Iterator[None]:
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    logging.root.addHandler(handler := logging.NullHandler())  # Or `logging.info` installs one for good.
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        logging.root.removeHandler(handler)
         logging.disable(previous)
 
 

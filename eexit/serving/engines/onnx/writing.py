@@ -89,7 +89,10 @@ def trace_stages(model: MultiExitModel, schedule: Sequence[int]) -> Iterator[onn
 
 def save(graph: onnx.ModelProto, path: Path) -> None:
     if sum(len(weight.raw_data) for weight in graph.graph.initializer) >= onnx.checker.MAXIMUM_PROTOBUF:
-        raise EexitError("One stage holds more than the 2 GiB of an ONNX file. Schedule more exits.")
+        raise EexitError(
+            "One stage holds more than the 2 GiB of an ONNX file. Schedule more exits. Under a promise about "
+            "your own model, also leave out --int8, whose float32 step is one stage."
+        )
     onnx.save(graph, path)
 
 
