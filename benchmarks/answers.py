@@ -27,10 +27,12 @@ from eexit.tasks.classification.out_of_scope import strange_rows
 
 MODEL = "sentence-transformers/all-MiniLM-L12-v2"
 LEVELS = (0.05, 0.02)
-VARIANTS = {
-    "early exits": {},
-    "last exit alone": {"schedule": {"exits": [12]}},
-    "no test": {"out_of_scope": False},
+CHANGES = {"": {}, ", last exit alone": {"schedule": {"exits": [12]}}, ", no test": {"out_of_scope": False}}
+ERRORS = {f"{level}{name}": {"max_error": level} | CHANGES[name] for level in LEVELS for name in CHANGES}
+SETS = {
+    "sets": {},
+    "sets, least probability": {"policy": {"min_probability": 0.9}},
+    "sets, test": {"out_of_scope": True},
 }
 FIGURES = ("answered_rate", "answered_error", "flops_fraction", "depth_fraction", "out_of_scope_rate")
 
@@ -70,7 +72,7 @@ def pooled(parts: list[ExitOutputs]) -> ExitOutputs:
         labels=torch.cat([part.labels for part in parts]),
         rows=replace(first.rows, **joined([part.rows for part in parts], "keys", "strangeness")),
         costs=replace(first.costs, **joined([part.costs for part in parts], "backbone", "full")),
-        marks=None,
+        marks=torch.cat([part.marks for part in parts]),
     )
 
 
@@ -81,30 +83,33 @@ def figures_of(rule: Rule, test: ExitOutputs, strange: ExitOutputs) -> dict[str,
     }
 
 
-def compare(run: eexit.Run, examples: Path, draws: int) -> None:
+def redrawn(pool: ExitOutputs, n_calibration: int, seed: int) -> tuple[ExitOutputs, ExitOutputs]:
+    """New calibration and test rows. Inputs that also fitted the model stay marked, and count as errors."""
+    chosen = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed)) < n_calibration
+    return replace(pool.select(chosen), marks=pool.marks[chosen]), pool.select(~chosen)
+
+
+def compare(run: eexit.Run, examples: Path, variants: dict[str, dict], draws: int) -> None:
     """Each variant on the run's own roles, and its mean over draws of the calibration and test rows."""
     stored = read_outputs(run.folder / LOGITS)[0]
     rows = strange_rows(DataSettings(strange=str(examples)), run.columns)
     strange = exit_outputs(load_model(run, "cpu"), rows, "strange")
-    calibration, test = stored["calibration"], stored["test"]
-    pool, own, drawn = pooled([calibration.main, test.main]), {}, {}
-    for level in LEVELS:
-        for name, options in VARIANTS.items():
-            settings = run.settings.updated(max_error=level, **options)
-            method = design_method(settings, stored["design"], pool.n_exits, len(calibration.main))
-            rule = method.certify_served(calibration, run.certificate.rounding)[0]
-            own[level, name] = figures_of(rule, test, strange) | {"exits": [at + 1 for at in rule.schedule]}
-            found = []
-            for draw in range(draws):
-                order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(draw))
-                chosen = order < len(calibration.main)
-                rule = method.certify_served(pool.select(chosen), run.certificate.rounding)[0]
-                found.append(figures_of(rule, pool.select(~chosen), strange))
-            drawn[level, name] = pd.DataFrame(found, dtype=float).mean()
-    print(f"\n{run.folder.name}, against {len(strange):,} rows of {examples.name}. The run's own roles:")
-    print(pd.DataFrame.from_dict(own, orient="index").round(3).to_string())
-    print(f"The mean of {draws} draws:")
-    print(pd.DataFrame(drawn).T.round(3).to_string())
+    own = stored["calibration"], stored["test"]
+    pool, size = pooled(list(own)), len(own[0].main)
+    splits = [own, *(redrawn(pool, size, seed) for seed in range(draws))]
+    found = []
+    for name, options in variants.items():
+        method = design_method(
+            eexit.MethodSettings().updated(**options), stored["design"], pool.n_exits, size
+        )
+        for draw, (calibration, test) in enumerate(splits):
+            for repeats, sample in (("unknown", calibration), ("traffic", calibration.main)):
+                rule, claim = method.certify_served(sample, run.certificate.rounding)
+                keys = {"roles": "drawn" if draw else "own", "repeats": repeats, "variant": name}
+                found.append(keys | {"certified": claim.certified} | figures_of(rule, test, strange))
+    print(f"\n{run.folder.name}, against {len(strange):,} rows of {examples.name}, with {draws} draws:")
+    table = pd.DataFrame(found).set_index(["roles", "repeats", "variant"]).astype(float)
+    print(table.groupby(level=table.index.names).mean().round(3).to_string())
 
 
 def compare_export(run: eexit.Run, folder: Path, texts: list[str]) -> None:
@@ -121,13 +126,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("banking77", "sst2", "out"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--draws", type=int, default=20)
+    parser.add_argument("--draws", type=int, default=30)
     options = parser.parse_args()
     out = options.out
     run = fitted(out / "all_intents", options.banking77)
-    compare(run, options.sst2, options.draws)
+    compare(run, options.sst2, ERRORS | SETS, options.draws)
     others = hold_out_intents(options.banking77, out / "data")
-    compare(fitted(out / "fewer_intents", out / "data"), others, options.draws)
+    compare(fitted(out / "fewer_intents", out / "data"), others, ERRORS, options.draws)
     texts = pd.read_parquet(options.banking77 / "test.parquet").text[::6]
     compare_export(run, out / "export", list(texts))
 

@@ -21,6 +21,7 @@ from eexit.errors import EexitError
 from eexit.methods.base import Answer, Claim, Rule, State
 from eexit.methods.confidence import LEVELS, Confidences, Gate, curve, log_odds
 from eexit.methods.method import (
+    EITHER_READING,
     FROZEN,
     INDEPENDENT,
     NOT_PICKED,
@@ -181,6 +182,7 @@ class Selective(Method):
         shown = place if place is not None else min(self.starts, key=lambda at: p_values[:, at].max())
         counts = [
             {"n_calibration": len(sample), "answered": int(answered[shown]), "wrong": int(wrong[shown])}
+            | ({"leaked": int(sample.leaked.sum())} if sample.leaked is not None else {})
             for sample, (answered, wrong) in zip(samples, tallies, strict=True)
         ]
         hardest = counts[int(p_values[:, shown].argmax())]
@@ -208,11 +210,15 @@ class Selective(Method):
 
     def refusal(self, counts: Mapping[str, int]) -> str:
         """Why nothing is answered, from the test that came nearest to passing."""
-        settings = self.settings
+        settings, repeats = self.settings, ""
+        if leaked := counts.get("leaked"):
+            repeats = (
+                f"Inputs that also fitted the model count as {leaked:,} of the errors. {EITHER_READING} "
+            )
         return (
             "Nothing is certified, and no row is answered. The most promising threshold answers "
             f"{counts['answered']:,} of {counts['n_calibration']:,} calibration rows with "
             f"{counts['wrong']:,} errors, which does not show an error within "
-            f"{100 * settings.tolerance:.12g}% with probability {1 - settings.delta:g}. "
+            f"{100 * settings.tolerance:.12g}% with probability {1 - settings.delta:g}. {repeats}"
             f"{self.outlook or 'Raise --max_error, or give more calibration rows.'}"
         )

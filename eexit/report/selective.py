@@ -147,9 +147,16 @@ def choice_sections(certificate: Certificate) -> list[Section]:
         lines = [("exits", exits), ("estimate", f"{estimate}, with no guarantee")]
         sections.append((f"Chosen on {search['design_rows']} design rows", lines))
     if certificate.certified:
-        counts = "{answered:,} of {n_calibration:,} rows, with {wrong:,} errors at worst"
         samples = certificate.details.get("samples") or [certificate.details["calibration"]]
+        names = ["answered"] if len(samples) == 1 else ["answered", "other reading"]
         sections.append(
-            ("On the calibration rows", [("answered", counts.format(**each)) for each in samples])
+            ("On the calibration rows", list(zip(names, map(describe_counts, samples), strict=True)))
         )
     return sections
+
+
+def describe_counts(counts: Mapping[str, int]) -> str:
+    text = "{answered:,} of {n_calibration:,} rows, with {wrong:,} errors at worst".format(**counts)
+    if leaked := counts.get("leaked"):
+        text += f". Inputs that also fitted the model count as {leaked:,} of those"
+    return text

@@ -131,6 +131,9 @@ def test_a_threshold_must_pass_under_both_readings_of_repeats():
     marks = torch.tensor([MAIN | SECOND | LEAKED] * 50 + [MAIN | SECOND] * 1950, dtype=torch.uint8)
     main, second = method.certify(replace(rows, marks=marks))[1].details["samples"]
     assert second["wrong"] > main["wrong"] + 35 and second["wrong"] / second["answered"] < ERROR
+    marks[:300] |= LEAKED
+    refusal = method.certify(replace(rows, marks=marks))[1].statement
+    assert "count as 300 of the errors" in refusal and "--data.repeats" in refusal
 
 
 @pytest.mark.parametrize("kind", ["falling", "ties"])
