@@ -102,6 +102,7 @@ def compare(run: eexit.Run, examples: Path, variants: dict[str, dict], draws: in
         method = design_method(
             eexit.MethodSettings().updated(**options), stored["design"], pool.n_exits, size
         )
+        method = method.with_scope_test(stored["design"])
         for draw, (calibration, test) in enumerate(splits):
             for repeats, sample in (("unknown", calibration), ("traffic", calibration.main)):
                 rule, claim = method.certify_served(sample, run.certificate.rounding)

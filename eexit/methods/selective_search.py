@@ -33,8 +33,10 @@ EXIT_PRICE = 0.002
 """In full models: the least that an exit must save, since each costs time that FLOPs do not show."""
 OBSERVED_WEIGHT = 0.5
 """Of a row's own error, beside its fitted chance of one. The fit is steadier, and misses wrong labels."""
-MAIN_START = 0.8
-"""The share of delta for the threshold that is most likely to pass."""
+START_SHARES = (0.45, 0.45, 0.1)
+"""Of delta, for the three places at which testing starts."""
+SURE_ERRORS = 0.16
+"""The part of --max_error that the second start expects to lose to errors at full confidence."""
 LIKELY = 0.8
 OUTLOOK_LEVELS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5)
 OUTLOOK_FACTORS = (1.5, 2, 3, 5, 10, 20, 50)
@@ -218,21 +220,23 @@ class AnswerSearch:
         return kept
 
     def starts(self, choice: Choice) -> dict[int, float]:
-        """Where testing starts: mostly at the loosest level that is about as likely to pass as any.
+        """Where testing starts: at the loosest level that is about as likely to pass as any.
 
-        Two more starts, on either side, catch the draws on which that one fails.
+        A second start is found in the same way for a draw with some errors at every level, such as wrong
+        labels or repeated inputs. A third and stricter one catches a draw whose error rises sooner.
         """
-        chances = self.passing(choice.shares, choice.errors, self.settings.tolerance, self.n_calibration)
+        error, n, shares = self.settings.tolerance, self.n_calibration, choice.shares
+        chances = self.passing(shares, choice.errors, error, n)
         if chances.max() <= 0:
             return default_starts()
         main = int((chances >= chances.max() - 0.01).nonzero().max())
-        needed = rows_needed(self.settings.tolerance, self.settings.delta * (1 - MAIN_START) / 2)
-        share = float(choice.shares[main])
-        others = (max(0.6 * share, needed / self.n_calibration), 0.85 * share)
-        starts = {STRIDE * main: MAIN_START}
-        for wanted in others:
-            place = STRIDE * int((choice.shares - wanted).abs().argmin())
-            starts[place] = starts.get(place, 0.0) + (1 - MAIN_START) / len(others)
+        unlucky = self.passing(shares, choice.errors + SURE_ERRORS * error / shares.clamp(min=1e-3), error, n)
+        second = int((unlucky >= 0.99 * unlucky.max()).nonzero().max()) if unlucky.max() > 0 else main
+        needed = rows_needed(error, self.settings.delta * START_SHARES[-1])
+        strict = int((shares - max(0.6 * float(shares[main]), needed / n)).abs().argmin())
+        starts: dict[int, float] = {}
+        for place, share in zip((main, second, strict), START_SHARES, strict=True):
+            starts[STRIDE * place] = starts.get(STRIDE * place, 0.0) + share
         return starts
 
     def outlook(self, choice: Choice) -> str:
