@@ -29,9 +29,11 @@ GIVEN_UP = (0.0025, 0.005, 0.01, 0.02, 0.04)
 """The shares of the rows that would be answered later, and that giving up may lose at one exit."""
 SHARE_TOLERANCE = 0.015
 """Candidates that are estimated to answer this much fewer rows than the best count as its equals."""
+CLEAR_LEAD = 0.1
+"""The share by which an exit must beat the last, to end a path. Of many, one often leads a little by luck."""
 EXIT_PRICE = 0.002
 """In full models: the least that an exit must save, since each costs time that FLOPs do not show."""
-OBSERVED_WEIGHT = 0.5
+OBSERVED_WEIGHT = 0.2
 """Of a row's own error, beside its fitted chance of one. The fit is steadier, and misses wrong labels."""
 START_SHARES = (0.45, 0.45, 0.1)
 """Of delta, for the three places at which testing starts."""
@@ -172,12 +174,11 @@ class AnswerSearch:
             yield self.estimate(schedule, Gate(cautions=cautions, give_up_below=floors))
 
     def schedules(self, exits: tuple[int, ...]) -> list[tuple[int, ...]]:
-        """Stretches of the exits, which end at the last or at one that does well alone."""
+        """Stretches of the exits, which end at the last or at one that clearly does better alone."""
         if self.settings.schedule.exits not in ("auto", "designed"):
             return [exits]
         alone = [self.estimate((index,), Gate.plain(1)).share for index in exits]
-        enough = next(at for at, share in enumerate(alone) if share >= max(alone) - SHARE_TOLERANCE)
-        ends = {len(exits) - 1, alone.index(max(alone)), enough}
+        ends = {len(exits) - 1, *([alone.index(max(alone))] if max(alone) > alone[-1] + CLEAR_LEAD else [])}
         if self.settings.max_flops:
             ends = set(range(len(exits)))
         return [exits[start : end + 1] for end in sorted(ends) for start in {0, end // 4, end // 2, end}]
