@@ -71,7 +71,7 @@ class CoverageSections(PromiseSections):
             ("accuracy", f"{metrics.accuracy:.3f} (last exit alone {metrics.accuracy_by_exit[-1]:.3f})"),
         ]
         if metrics.answered_rate is not None and sections_of(self.run).has_classes:
-            lines.append(("answered", f"{describe_answered(metrics)}. A row is answered if it has one label"))
+            lines.append(("answered", f"{describe_answered(metrics)}. Only single labels are answered"))
         return lines
 
     def warnings(self, metrics: Metrics) -> list[str]:

@@ -16,6 +16,7 @@ CURVE_CAPTION = (
     "The test rows at every threshold. Only the run's own is certified, and it keeps a margin for the luck "
     "of the calibration rows. More of those rows would narrow the margin."
 )
+FURTHER_BOUNDS = "The promise at the top does not rest on these bounds, and a looser one does not weaken it."
 ERROR_COLUMNS = ("Answered", "Wrong among those (95% interval)")
 
 
@@ -50,8 +51,8 @@ class SelectiveSections(PromiseSections):
         warnings = self.error_warnings(metrics)
         if lost := accuracy_lost(metrics):
             warnings.append(
-                f"{lost} The promise about the answered rows allows for that. For better guesses on the "
-                f"others, --schedule.exits [{len(metrics.accuracy_by_exit)}] runs every row to the last exit."
+                f"{lost} That counts the guesses on rows that are not answered. For better ones, "
+                f"--schedule.exits [{len(metrics.accuracy_by_exit)}] runs every row to the last exit."
             )
         if named := short_labels(self.run, metrics):
             warnings.append(
@@ -89,13 +90,15 @@ class SelectiveSections(PromiseSections):
         if not metrics.n_test:
             return []
         test = diagnostics.test or {}
+        bounds = bound_blocks(self.run.certificate)
         return [
             *curve_blocks(metrics, diagnostics, "this run's exits", CURVE_CAPTION, self.max_error),
             *self.exit_blocks(metrics, test),
             *self.label_blocks(test),
             *confusion_blocks(diagnostics),
             *score_blocks(metrics, diagnostics),
-            *bound_blocks(self.run.certificate),
+            *bounds,
+            *([Paragraph(FURTHER_BOUNDS, "note")] if bounds and self.run.certificate.certified else []),
         ]
 
     def error_cells(self, figures: Mapping[str, Any]) -> list[Cell]:

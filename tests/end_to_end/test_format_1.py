@@ -234,3 +234,14 @@ def test_an_old_export_gives_scores_and_leaves_open_what_it_cannot_tell():
         expected = softmax(path[depths.index(each.exit)])
         assert each.scores == pytest.approx(dict(zip(predictor.labels, expected, strict=True)), abs=1e-5)
         assert each.empty is None and each.answered is None
+
+
+@pytest.mark.parametrize("name", ["finished", "export_float32"])
+def test_programs_read_predictions_and_printed_lines_as_they_did(name, capsys):
+    Path("texts.json").write_text(json.dumps([{"text": text} for text in ANSWERS["texts"]]))
+    assert main(["predict", name, "texts.json"]) == 0
+    lines = list(map(json.loads, capsys.readouterr().out.splitlines()))
+    found = eexit.load(name)(ANSWERS["texts"])
+    for line, each, released in zip(lines, found, ANSWERS[name]["predictions"], strict=True):
+        assert [line["set"], line["label"], line["exit"]] == released == list(vars(each).values())[:3]
+        assert each == eexit.Prediction(*released) == eexit.Prediction(**json.loads(json.dumps(vars(each))))

@@ -33,6 +33,8 @@ def follow(checkpoint, trained_classifier, tmp_path_factory):
     (folder / "texts.txt").write_text("\n".join(texts))
     tiny.write_csv(folder / "texts.csv", [(text,) for text in texts], ["text"])
     tiny.write_csv(folder / "logs.csv", [(text,) for text, _ in tiny.sentences(400, seed=8)], ["text"])
+    tiny.write_csv(folder / "tickets.csv", list(enumerate(texts[:20])), ["id", "text"])
+    tiny.write_csv(folder / "other.csv", [("zzz " * count,) for count in range(1, 9)], ["text"])
     (folder / "articles").mkdir()
     for place, split in enumerate(["train", "validation", "test"]):
         lines = (f" = Article {n} = \n{texts[n]}\n" for n in range(place, len(texts), 3))
@@ -86,6 +88,7 @@ def follow(checkpoint, trained_classifier, tmp_path_factory):
     [
         "python",
         "speedup",
+        "answers",
         "predicting",
         "speed",
         "data",

@@ -1,6 +1,7 @@
 """`--max_error` on simulated logits: its search, its messages, its table and its page."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ import eexit
 from eexit.methods.confidence import log_odds
 from eexit.methods.routing import route
 from eexit.methods.selective import loosest_passing
+from eexit.metrics.routed import measure_and_check
+from eexit.report.summary import evaluation_summary
 from eexit.run.logits import read_outputs
 
 
@@ -61,6 +64,18 @@ def test_the_table_and_the_page_lead_with_the_promise(run):
     point = run.diagnostics.answer_curves["last_exit"][-1]
     assert point["answered_rate"] == 1
     assert point["answered_error"] == pytest.approx(1 - run.metrics.accuracy_by_exit[-1])
+
+
+def test_lost_accuracy_and_a_label_whose_answers_are_often_wrong_get_warnings(run):
+    _, test = decisions(run)
+    logits = torch.cat([chunk.logits for chunk in test])
+    logits[:, -1] = 9 * torch.eye(5)[test.labels]
+    logits[test.labels == 1, :-1, 2] += 6
+    metrics = measure_and_check(run.rule, run.certificate, None, replace(test, logits=logits))
+    text = " ".join(evaluation_summary(run, metrics).split())
+    assert "more above the promise than luck explains" in text and "--schedule.exits [4]" in text
+    assert re.search(r"far less often than 95.0%: 'b' \([^)]*\)\. .* A lower --max_error", text)
+    assert not re.search("luck explains|far less", " ".join(str(run).split()))
 
 
 def test_the_stored_method_calibrates_to_the_same_rule_and_its_policy_is_fixed(run):

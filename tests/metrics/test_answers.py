@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import binary_calibration_error
 import eexit
 from eexit.methods.routing import route
 from eexit.methods.temperatures import head_temperatures
-from eexit.metrics.answers import calibration_error, confusions, undercovered
+from eexit.metrics.answers import calibration_error, confusions, curve_by_score, undercovered
 from eexit.report.coverage import own_point
 from eexit.run.logits import read_outputs
 from tests.guarantees.synthetic import outputs_of, simulate
@@ -90,6 +90,25 @@ def test_luck_alone_seldom_makes_a_label_look_undercovered():
     labels = torch.arange(1000) % 50
     alarms = [undercovered(labels, torch.rand(1000, generator=generator) < 0.9, 0.9) for _ in range(100)]
     assert sum(map(bool, alarms)) <= 5
+
+
+def test_the_curve_is_what_each_least_score_would_answer(run):
+    generator = torch.Generator().manual_seed(0)
+    scores, right = (
+        torch.randint(9, (80,), generator=generator) / 8,
+        torch.rand(80, generator=generator) < 0.7,
+    )
+    expected = [
+        {
+            "answered_rate": int((scores >= least).sum()) / 100,
+            "answered_error": pytest.approx(1 - float(right[scores >= least].double().mean())),
+        }
+        for least in scores.unique().flip(0)
+    ]
+    assert curve_by_score(scores, right, 100) == expected and curve_by_score(scores[:0], right[:0], 100) == []
+    whole = run.diagnostics.answer_curves["run"][-1]
+    assert whole == pytest.approx({name: run.metrics[name] for name in whole})
+    assert "Share answered against error" in (run.folder / "report.html").read_text()
 
 
 def test_confusions_are_the_largest_cells_of_the_matrix():
