@@ -59,9 +59,8 @@ class StochasticRule(Rule):
 
     def start(self, rows: Rows) -> State:
         if self.fresh_draws:
-            rows = replace(
-                rows, keys=torch.from_numpy(np.random.default_rng().integers(2**63, size=len(rows)))
-            )
+            keys = torch.from_numpy(np.random.default_rng().integers(2**63, size=len(rows)))
+            rows = Rows(keys, rows.groups, rows.strangeness)
         return self.rule.start(rows) | {"weight_keys": rows.keys, "noise": torch.zeros(len(rows), 1)}
 
     def step(self, state: State, position: int, logits: Tensor) -> tuple[State, Tensor]:
