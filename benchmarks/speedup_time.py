@@ -30,6 +30,7 @@ from eexit.bench.contestants import without_exits
 from eexit.data.rows import LabelledRows
 from eexit.models.flops import FlopsModel
 from eexit.run.logits import read_outputs
+from eexit.serving.engines.onnx.graphs import open_session
 from eexit.tasks.classification.exported import source_test_rows
 from eexit.tasks.classification.rows import StoredRoles
 
@@ -99,7 +100,7 @@ class PlainInt8:
             quantize_dynamic(graph, file, weight_type=QuantType.QInt8)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        self.session = onnxruntime.InferenceSession(file, options)
+        self.session = open_session(file, options)
         self.pad_id, self.tokenizer = tokenizer.pad_token_id, tokenizer.backend_tokenizer
         self.tokenizer.no_padding()
         self.tokenizer.enable_truncation(min(512, tokenizer.model_max_length))
@@ -122,6 +123,7 @@ def exports(
     repeats: int = 3,
     threads: int = 0,
     plain: str | None = None,
+    one_pool: bool = False,
 ) -> None:
     """Time int8 exports against the plain model's dynamic int8.
 
@@ -132,7 +134,10 @@ def exports(
         repeats: Passes over them.
         threads: For every contestant; by default one for each core.
         plain: A file in which to keep the plain model's int8 graph for later.
+        one_pool: Give the process one pool of threads, which the stages and the baseline all use.
     """
+    if one_pool:
+        onnxruntime.set_global_thread_pool_sizes(threads, 1)
     with tempfile.TemporaryDirectory() as scratch:
         baseline = PlainInt8(model, Path(plain or Path(scratch, "plain.onnx")), threads)
     predictors = {Path(folder).name: eexit.load(folder, threads=threads) for folder in folders}
@@ -156,7 +161,7 @@ def exports(
     for title, call, turn in [
         ("Batch 1", 1, BATCH),
         ("32 a call", BATCH, 2 * BATCH),
-        ("32, one call", rows, rows),
+        ("Batches of 32 from calls of 128", 4 * BATCH, 4 * BATCH),
     ]:
         racers = {name: partial(in_calls, each, call) for name, each in contestants.items()}
         seconds = race(racers, parts(texts[:rows], turn), repeats)
