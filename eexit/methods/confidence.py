@@ -10,14 +10,12 @@ from torch import Tensor
 
 from eexit.conformal.outputs import Chunk, ExitOutputs
 from eexit.methods.base import first_true
-from eexit.methods.out_of_scope import ScopeTest
+from eexit.methods.out_of_scope import STRANGENESS_ROUNDING, ScopeTest
 from eexit.records import Record
 
 LEVELS = torch.sinh(torch.arange(300, -121, -1, dtype=torch.float64) / 40).float()
 """Every threshold that is tested, in log-odds, from strict to loose. Stored methods refer to their places."""
 MOST_ODDS = 1e4
-STRANGENESS_ROUNDING = 0.1
-"""As a share of the logits' rounding. Strangeness is a cosine, on about a tenth of their scale."""
 ROWS_AT_ONCE = 4096
 CURVE_POINTS = 100
 

@@ -107,12 +107,14 @@ class Method(ABC):
         test = ScopeTest.on_design(design, settings.flag_rate, self.schedule, self.holds_strange_rows)
         return replace(self, scope_test=test)
 
-    def with_flag_bound(self, rule: Rule, claim: Claim, calibration: ExitOutputs) -> Claim:
+    def with_flag_bound(
+        self, rule: Rule, claim: Claim, calibration: ExitOutputs, rounding: float = 0.0
+    ) -> Claim:
         """The claim with what can be said of the rule's out-of-scope test, if it has one."""
         if rule.scope_test is None:
             return claim
         exits = rule.schedule[: rule.last_position + 1]
-        return rule.scope_test.added_to(claim, calibration, exits, self.settings.delta)
+        return rule.scope_test.added_to(claim, calibration, exits, self.settings.delta, rounding)
 
     @classmethod
     def needs_train(cls, settings: MethodSettings) -> bool:
@@ -162,7 +164,7 @@ class Method(ABC):
     def certify_served(self, calibration: ExitOutputs, rounding: float) -> tuple[Rule, Claim]:
         """`certify`, for an engine whose logits may move by `rounding` between calibration and serving."""
         rule, claim = self.certify(calibration)
-        return rule.widened(rounding), claim
+        return rule.widened(rounding), self.with_flag_bound(rule, claim, calibration, rounding)
 
     def with_high_probability(self) -> Self:
         """The method with a claim that holds for all but a share delta of the calibration draws."""

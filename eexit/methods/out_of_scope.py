@@ -18,6 +18,8 @@ from eexit.records import Claim, Record
 
 HELD_PER_FLAGGED, MOST_HELD = 5, 0.5
 """The test is weak at early exits, so this many times as many ordinary rows are held back as are flagged."""
+STRANGENESS_ROUNDING = 0.1
+"""As a share of the logits' rounding. Strangeness is a cosine, on about a tenth of their scale."""
 LAPSES = (
     "Strange rows are outside the promise, which lapses as they enter the traffic. The out-of-scope test "
     "catches only some of them: how many can be measured on examples, and is never guaranteed."
@@ -61,28 +63,33 @@ class ScopeTest(Record):
             stop = stop & (strangeness <= self.hold_above[exit_index])
         return flagged, stop
 
-    def can_flag(self, outputs: ExitOutputs, exits: Sequence[int]) -> Tensor:
-        """[rows] bool: whether some threshold would leave the row flagged. `exits` are those in use."""
+    def can_flag(self, outputs: ExitOutputs, exits: Sequence[int], rounding: float) -> Tensor:
+        """[rows] bool: whether some threshold or rounding would flag the row. `exits` are those in use."""
         flagging = list(exits[-1:] if self.hold_above else exits)
-        return ~(strangeness_of(outputs) <= torch.tensor(self.flag_above))[:, flagging].all(1)
+        safe = torch.tensor(self.flag_above) - rounding * STRANGENESS_ROUNDING
+        return ~(strangeness_of(outputs) <= safe)[:, flagging].all(1)
 
-    def flag_bound(self, calibration: ExitOutputs, exits: Sequence[int], delta: float) -> float:
+    def flag_bound(
+        self, calibration: ExitOutputs, exits: Sequence[int], delta: float, rounding: float
+    ) -> float:
         """With probability 1 - delta, the most ordinary rows that are flagged, in any of the samples.
 
         It counts every row that could be flagged, since the same rows choose the threshold.
         """
         bounds = []
         for sample in filter(None, [calibration.main, calibration.second]):
-            flagged = self.can_flag(sample, exits)
+            flagged = self.can_flag(sample, exits, rounding)
             flagged = flagged if sample.leaked is None else flagged | sample.leaked
             bounds.append(clopper_pearson(int(flagged.sum()), len(sample), delta))
         return max(bounds)
 
-    def added_to(self, claim: Claim, calibration: ExitOutputs, exits: Sequence[int], delta: float) -> Claim:
+    def added_to(
+        self, claim: Claim, calibration: ExitOutputs, exits: Sequence[int], delta: float, rounding: float
+    ) -> Claim:
         """The claim with the bound on the flag rate, which has its own chance of failing."""
-        bound = math.ceil(1000 * self.flag_bound(calibration, exits, delta)) / 1000
+        bound = math.ceil(1000 * self.flag_bound(calibration, exits, delta, rounding)) / 1000
         details = claim.details | {"out_of_scope": {"flag_rate_bound": bound, "delta": delta}}
-        assumptions = (*claim.assumptions, LAPSES) if claim.certified else ()
+        assumptions = tuple(dict.fromkeys([*claim.assumptions, LAPSES])) if claim.certified else ()
         return claim.model_copy(update={"details": details, "assumptions": assumptions})
 
 

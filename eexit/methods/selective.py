@@ -197,7 +197,7 @@ class Selective(Method):
             details={"max_error": settings.tolerance, "calibration": counts[0]}
             | ({"samples": counts} if len(counts) > 1 else {}),
         )
-        return rule, self.with_flag_bound(rule, claim, calibration)
+        return rule, self.with_flag_bound(rule, claim, calibration, rounding)
 
     def claim(self, calibration: ExitOutputs, warnings: tuple[str, ...] = (), **parts: Any) -> Claim:
         if self.scope_test is None and self.settings.out_of_scope is None:

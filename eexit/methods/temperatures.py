@@ -48,4 +48,4 @@ def head_temperatures(design: ExitOutputs) -> tuple[float, ...]:
     Targets are smoothed by one row's worth, or design rows without an error would make every score 1.
     """
     fitted = fit_temperatures(design, 1 / (len(design) + 2))
-    return (*fitted[:-1], 1.0) if getattr(design, "own_last_exit", False) else fitted
+    return (*fitted[:-1], 1.0) if design.own_last_exit else fitted

@@ -152,3 +152,13 @@ def test_calibration_counts_what_the_rule_answers_and_the_worst_that_rounding_ca
             answered = int(found.answered.sum())
             assert shift.any() or (answered, wrong) == (exact[0][place], exact[1][place])
             assert wrong <= worst[1][place] and answered - wrong >= worst[0][place] - worst[1][place]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_error": None, "method": "last_exit", "out_of_scope": True}])
+def test_the_flag_bound_counts_a_common_input_that_rounding_could_flag(options):
+    method, rows = method_for("falling", **options), draw(population("falling"), ROWS, 0)
+    rows.rows.strangeness[: ROWS // 4] = torch.tensor(method.scope_test.flag_above) - 1e-3
+    exact, rounded = (method.certify_served(rows, rounding)[1] for rounding in (0.0, 0.05))
+    bounds = [claim.details["out_of_scope"]["flag_rate_bound"] for claim in (exact, rounded)]
+    assert bounds[0] < 0.1 and bounds[1] > 0.25
+    assert len(set(rounded.assumptions)) == len(rounded.assumptions)
