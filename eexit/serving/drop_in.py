@@ -1,6 +1,7 @@
 """A predictor with the calls and results of transformers' classification pipelines. It needs no torch."""
 
 import base64
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
@@ -13,6 +14,8 @@ from eexit.serving.rows import Prediction, is_one_input
 
 if TYPE_CHECKING:
     from eexit.serving.predictor import Predictor
+
+logger = logging.getLogger("eexit")
 
 IMAGE_TOP_K = 5
 WITHOUT_EFFECT = ("truncation", "padding", "num_workers", "timeout")
@@ -36,6 +39,11 @@ class ClassificationPipeline:
     def __init__(self, predictor: "Predictor", **defaults: Any) -> None:
         if predictor.certificate.kind == "language_model":
             raise EexitError(f"{predictor.folder} holds a language model. as_pipeline is for classifiers.")
+        if "max_error" in predictor.certificate.details:
+            logger.warning(
+                "A pipeline gives every row a label, and --max_error is only about the answered rows. To "
+                "keep that promise, call the predictor itself and read `answered`."
+            )
         self.predictor = predictor
         self.kind = predictor.engine.kind
         self.task = "image-classification" if self.kind == "image" else "text-classification"

@@ -86,11 +86,18 @@ def test_an_export_holds_the_test_and_gives_the_same_scores(run, examples, tmp_p
     found = exported(TEXTS)
     measured = eexit.evaluate(exported.folder, strange=examples)
     assert measured.strange["out_of_scope_rate"] == 1 and "out_of_scope" in exported.certificate.details
+    own = eexit.evaluate(run, strange=examples).strange
+    assert own["n_test"] == measured.strange["n_test"] == 10  # The other ten fitted the test.
     assert measured.answered_rate == pytest.approx(sum(each.answered for each in found) / len(found))
     assert measured.flops_fraction == pytest.approx(exported.run.metrics.flops_fraction)
-    for own, eager in zip(found, eexit.load(run)(TEXTS), strict=True):
-        assert (own, own.answered, own.out_of_scope) == (eager, eager.answered, eager.out_of_scope)
-        assert own.scores == pytest.approx(eager.scores, abs=1e-4)
+    for each, eager in zip(found, eexit.load(run)(TEXTS), strict=True):
+        assert (each, each.answered, each.out_of_scope) == (eager, eager.answered, eager.out_of_scope)
+        assert each.scores == pytest.approx(eager.scores, abs=1e-4)
+
+
+def test_a_pipeline_says_that_its_labels_are_outside_the_promise(run, caplog):
+    eexit.load(run).as_pipeline()
+    assert "only about the answered rows" in caplog.text
 
 
 def test_a_recalibration_keeps_drops_or_refits_the_test(run, fresh, tmp_path):

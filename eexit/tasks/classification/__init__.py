@@ -37,7 +37,7 @@ from eexit.tasks.classification.engines import (
 from eexit.tasks.classification.out_of_scope import (
     redo_detectors,
     strange_halves,
-    strange_rows,
+    unseen_examples,
     with_examples,
 )
 from eexit.tasks.classification.reference import reference_name, time_rule, with_reference
@@ -137,7 +137,7 @@ class Classification(Task):
     def test_evidence(self, run: Run, request: Request, own_rows: bool) -> tuple[Run, Evidence]:
         stored = read_outputs(run.folder / LOGITS)[0]
         needed = request.engine != DEFAULT_ENGINE
-        examples = strange_rows(request.data, run.columns) if request.data.strange else None
+        examples = unseen_examples(run, request.data)
         rows = (
             own_test_rows(run, stored, needed or bool(examples))
             if own_rows

@@ -30,7 +30,7 @@ from eexit.run.logits import read_outputs
 from eexit.run.models import load_model
 from eexit.serving.engines.onnx import ExportedPredictor, OnnxEngine
 from eexit.tasks import Evidence, Request, Task
-from eexit.tasks.classification.out_of_scope import strange_rows
+from eexit.tasks.classification.out_of_scope import unseen_examples
 from eexit.tasks.classification.reference import with_answers, with_reference
 from eexit.tasks.classification.rows import StoredRoles, other_rows
 
@@ -130,7 +130,7 @@ class ExportedClassification(Task):
                 run, rows, test.gather(lambda chunk: chunk.logits[:, -1]), request.batch_size
             )
             test = replace(test, labels=rows.labels, truths=rows.truths)
-        strange = strange_rows(request.data, run.columns)
+        strange = unseen_examples(run, request.data)
         return run, ExportEvidence(
             outputs={"test": test},
             label_names=run.label_names,

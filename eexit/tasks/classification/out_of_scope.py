@@ -93,10 +93,30 @@ def strange_halves(
 
 
 def with_examples(seen: Mapping[str, Tensor], fitting: LabelledRows | None) -> dict[str, Tensor]:
-    """The hashes that a run keeps. Its examples count as design rows, so that none calibrates it later."""
+    """The hashes that a run keeps. Its examples count as design rows, so that none calibrates it later.
+
+    Those of their raw inputs are kept too, by which `unseen_examples` knows them without a model.
+    """
     if fitting is None or "design" not in seen:
         return dict(seen)
-    return {**seen, "design": torch.cat([seen["design"], seen_in(fitting)])}
+    return {**seen, "design": torch.cat([seen["design"], seen_in(fitting), fitting.keys])}
+
+
+def unseen_examples(run: Run, data: DataSettings) -> LabelledRows | None:
+    """The examples of --data.strange, less any that fitted the run's test, which would flatter it."""
+    if (rows := strange_rows(data, run.columns)) is None:
+        return None
+    used = torch.isin(rows.keys, run.hashes.seen.get("design", rows.keys[:0]))
+    if used.all():
+        raise EexitError(f"Every row of --data.strange {rows.origin} fitted the run's test. Give others.")
+    if used.any():
+        logger.warning(
+            "Left out %d of the %d rows of %s: they fitted the out-of-scope test.",
+            int(used.sum()),
+            len(rows),
+            rows.origin,
+        )
+    return rows.select(~used)
 
 
 def add_detectors(
