@@ -24,7 +24,8 @@ def atomic(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         scratch.replace(path)
     except OSError as error:
-        error.filename = error.filename or str(path)  # A failed write, as on a full disk, names no file.
+        if error.filename in (None, str(scratch)):  # A failed write, as on a full disk, names no file.
+            error.filename = str(path)
         raise
     finally:
         scratch.unlink(missing_ok=True)

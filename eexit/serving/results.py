@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import pickle
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -53,6 +54,11 @@ def json_line(line: Line) -> str:
     return json.dumps({name: cell if name in OWN_COLUMNS else jsonable(cell) for name, cell in line.items()})
 
 
+def table_cells(line: Line, columns: Sequence[str]) -> list[Any]:
+    """A bad row counts as not answered, so that whoever takes those rows gets it too."""
+    return [line.get(name, False if name == "answered" else None) for name in columns]
+
+
 def as_text(cell: Any) -> str:
     value = jsonable(cell)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -66,7 +72,7 @@ def json_lines_file(path: Path, columns: Sequence[str]) -> Iterator[Write]:
 
 @contextmanager
 def csv_file(path: Path, columns: Sequence[str]) -> Iterator[Write]:
-    """Lists and dicts are written as JSON. Every text is quoted, so that no other separator splits it."""
+    """Lists and dicts are written as JSON. Every text is quoted."""
 
     def cell_of(value: Any) -> Any:
         value = jsonable(value)
@@ -75,7 +81,7 @@ def csv_file(path: Path, columns: Sequence[str]) -> Iterator[Write]:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(cell_of, columns))
-        yield lambda line: writer.writerow([cell_of(line.get(name)) for name in columns])
+        yield lambda line: writer.writerow(map(cell_of, table_cells(line, columns)))
 
 
 @contextmanager
@@ -85,7 +91,7 @@ def parquet_file(path: Path, columns: Sequence[str]) -> Iterator[Write]:
     import pyarrow.parquet
 
     with tempfile.TemporaryFile(dir=path.parent) as waiting:
-        yield lambda line: pickle.dump([line.get(name) for name in columns], waiting)
+        yield lambda line: pickle.dump(table_cells(line, columns), waiting)
         own = own_types()
         types = [own.get(name, pa.null()) for name in columns]
         for part in stored_columns(waiting) if set(columns) - own.keys() else ():
@@ -153,15 +159,26 @@ def check_out(path: Path, source: Path) -> None:
         raise EexitError(f"--out {path} must end in one of {', '.join(WRITERS)}, which picks its format.")
     if path.is_dir():
         raise EexitError(f"--out {path} is a folder. Name a file.")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise EexitError(f"--out {path} is read-only. Name another file.")
+    folder = next(each for each in Path(os.path.realpath(path)).parents if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise EexitError(f"--out {path} cannot be written: {folder} is not a folder that you may write in.")
     if path.exists() and source.exists() and path.samefile(source):
         raise EexitError(f"--out {path} is the input. Name another file, and copy columns with --keep.")
 
 
 @contextmanager
 def results_file(path: Path, columns: Sequence[str]) -> Iterator[Write]:
-    """Yield a function that writes one line. The file appears only if the block finishes."""
-    with atomic(path) as scratch, WRITERS[path.suffix.lower()](scratch, columns) as write:
-        yield write
+    """Yield a function that writes one line. The file appears only if the block finishes.
+
+    A link is followed, and a file that is replaced keeps its permissions.
+    """
+    with atomic(Path(os.path.realpath(path))) as scratch:
+        with WRITERS[path.suffix.lower()](scratch, columns) as write:
+            yield write
+        if path.exists():
+            shutil.copymode(path, scratch)
 
 
 def as_frame(
@@ -182,7 +199,8 @@ def as_frame(
 
     for prediction in predict(on_error=keep_place if callable(on_error) else on_error):
         lines.append(vars(prediction))
-    frame = pandas.DataFrame(lines, index, [*columns, *(["error"] if on_error else [])])
+    columns = [*columns, *(["error"] if on_error else [])]
+    frame = pandas.DataFrame([table_cells(line, columns) for line in lines], index, columns)
     flags = [name for name in ("answered", "out_of_scope", "empty") if name in frame]
-    with_gaps = {name: "boolean" for name in flags if frame[name].isna().any()}
-    return frame.astype(with_gaps | ({"exit": "Int64"} if on_error else {}))
+    types = {name: "boolean" if frame[name].isna().any() else "bool" for name in flags}
+    return frame.astype(types | {"score": "float64", "exit": "Int64" if on_error else "int64"})

@@ -5,6 +5,7 @@ import datetime
 import json
 from decimal import Decimal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pyarrow as pa
@@ -74,6 +75,22 @@ def test_a_bad_row_leaves_the_file_as_it_was_or_keeps_its_place(name, capsys):
     found = read[name[-1]](name)
     assert list(found.id.astype(int)) == [1, 2, 3] and list(found.label.isna()) == [False, True, False]
     assert "row 3 has no text" in found.error[1]
+    assert name == "a.jsonl" or found.answered[1] is False
+
+
+def test_a_replaced_file_keeps_its_link_and_permissions_and_survives_an_interruption(monkeypatch):
+    Path("private.csv").touch(0o600)
+    Path("link.csv").symlink_to("private.csv")
+    assert predict("in.csv", "--out", "link.csv") == 0
+    assert Path("link.csv").is_symlink() and Path("private.csv").stat().st_mode & 0o777 == 0o600
+    monkeypatch.setattr(results, "table_cells", Mock(side_effect=[[1], KeyboardInterrupt]))
+    assert predict("in.csv", "--out", "link.csv") == 130
+    assert len(read_csv("private.csv")) == 4 and len(list(Path().iterdir())) == 3
+
+
+def test_a_kept_date_that_python_cannot_hold_is_refused(capsys):
+    pq.write_table(pa.table({"due": pa.array([2**60], pa.timestamp("us")), "text": ["cat"]}), "in.parquet")
+    assert predict("in.parquet", "--keep", "due") == 2 and "'due' holds a date" in capsys.readouterr().err
 
 
 def test_kept_cells_keep_their_types_or_become_text(monkeypatch):
@@ -107,7 +124,7 @@ def test_lines_keep_their_text_and_a_blank_one_is_not_answered():
     [
         (["--out", "a.xlsx"], "must end in one of"),
         (["--out", "./in.csv"], "is the input"),
-        (["--out", "in.csv/a.csv"], "in.csv"),
+        (["--out", "in.csv/a.csv"], "in.csv is not a folder"),
         (["--keep", "ticket", "--out", "a.csv"], "has no column 'ticket'"),
     ],
 )
@@ -129,6 +146,12 @@ def test_a_frame_keeps_its_index_through_bad_rows(predictor):
         predictor.to_frame(frame)
     kept = predictor.to_frame(frame, on_error=errors.append)
     assert kept.error.iloc[1] == str(errors[0]) and list(kept.label.iloc[2:]) == list(found.label.iloc[2:])
+
+
+def test_the_rows_to_hand_over_include_bad_ones_and_may_be_none():
+    predictor, frame = eexit.load(FIXTURES / "finished"), pd.DataFrame({"text": [None, " "]})
+    for rows in (frame, frame[:0]):
+        assert rows[~predictor.to_frame(rows, on_error=print).answered].equals(rows)
 
 
 def test_a_new_budget_says_once_that_the_error_bounds_lapse(caplog):

@@ -180,7 +180,10 @@ def _cell(scalar: pa.Scalar, fetch: Fetch | None, column: str, position: int) ->
     content = _content(scalar)
     if fetch and content.type in _BINARY and content.is_valid and content.as_buffer().size:
         return StoredImage(fetch, column, position)
-    return scalar.as_py()
+    try:
+        return scalar.as_py()
+    except OverflowError as error:
+        raise EexitError(f"The column {column!r} holds a date outside the years 1 to 9999.") from error
 
 
 def _content(scalar: pa.Scalar) -> pa.Scalar:
