@@ -192,13 +192,15 @@ class AnswerSearch:
         if not within:
             return min(found, key=lambda choice: choice.cost)
         most = max(choice.share for choice in within)
+        if most == 0:  # Every row goes to a person, so give the best guesses that the options allow.
+            return max(within, key=lambda choice: (choice.schedule[-1], -len(choice.schedule), choice.cost))
         least = most - min(SHARE_TOLERANCE, most / 10)
 
         def cheapest(choices: Iterable[Choice]) -> Choice | None:
             equals = (each for each in choices if each.share >= least and (cap is None or each.cost <= cap))
             return min(equals, key=lambda choice: choice.price, default=None)
 
-        chosen = cheapest(within) if most > 0 else self.estimate(exits[-1:], Gate.plain(1))
+        chosen = cheapest(within)
         assert chosen is not None
         count = self.settings.schedule.count or len(exits)
         while self.settings.schedule.exits in ("auto", "designed") and len(chosen.schedule) > 1:

@@ -22,6 +22,12 @@ def describe_answered(metrics: Metrics) -> str:
     return f"{metrics.answered_rate:.3f} of the rows, of which {metrics.answered_error:.3f} are wrong"
 
 
+def last_exit_alone(metrics: Metrics) -> str:
+    """To follow an accuracy. An export whose exits end early never computes the last one."""
+    last = metrics.accuracy_by_exit[-1]
+    return "" if last is None else f" (last exit alone {last:.3f})"
+
+
 def accuracy_lost(metrics: Metrics) -> str | None:
     """The start of a warning, if stopping early gives up accuracy against the last exit."""
     last = metrics.accuracy_by_exit[-1]
@@ -108,8 +114,9 @@ def out_of_scope_sections(run: Run, metrics: Metrics) -> list[Section]:
         return [("Out of scope", [("strange rows", line.format(**strange))])] if strange else []
     bound = f"at most {test['flag_rate_bound']:.3f} are flagged, with probability {1 - test['delta']:g}"
     bound += ", unless max_depth changes" if run.rule.free_policy else ""
+    bound += ". This bound can fail separately from the promise" if run.certificate.certified else ""
     if metrics.out_of_scope_rate is not None:
-        bound += f". On the test rows it is {metrics.out_of_scope_rate:.3f}"
+        bound += f". Of the test rows, {metrics.out_of_scope_rate:.3f} are flagged"
     caught = "not measured. Give examples with --data.strange"
     if strange:
         caught = (

@@ -14,6 +14,7 @@ from eexit.report.answers import (
     confusion_blocks,
     curve_blocks,
     describe_answered,
+    last_exit_alone,
     score_blocks,
     short_labels,
 )
@@ -68,7 +69,7 @@ class CoverageSections(PromiseSections):
         lines = [
             ("coverage", f"{metrics.coverage:.3f}"),
             ("mean set size", f"{metrics.set_size:.2f} ({metrics.singleton_rate:.0%} have one label)"),
-            ("accuracy", f"{metrics.accuracy:.3f} (last exit alone {metrics.accuracy_by_exit[-1]:.3f})"),
+            ("accuracy", f"{metrics.accuracy:.3f}{last_exit_alone(metrics)}"),
         ]
         if metrics.answered_rate is not None and sections_of(self.run).has_classes:
             lines.append(("answered", f"{describe_answered(metrics)}. Only single labels are answered"))
@@ -147,11 +148,12 @@ def accuracy_warning(run: Run, metrics: Metrics) -> str | None:
     """A warning if stopping early gives up accuracy, with the options that win it back."""
     if not (lost := accuracy_lost(metrics)):
         return None
-    remedy = (
-        "Let a row stop only when its label is likely, with --policy.min_probability 0.9"
-        if run.rule.free_policy
-        else "Use --method pathwise with --policy.min_probability 0.9"
-    )
+    if not run.rule.free_policy:
+        remedy = "Use --method pathwise with --policy.min_probability 0.9"
+    elif least := run.settings.policy.min_probability:
+        remedy = f"Raise --policy.min_probability from {least:g}"
+    else:
+        remedy = "Let a row stop only when its label is likely, with --policy.min_probability 0.9"
     return f"{lost} {remedy}, or promise the labels themselves with --max_error."
 
 

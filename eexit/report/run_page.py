@@ -80,7 +80,7 @@ def run_page(run: Run, examples: Sequence[Block] = ()) -> str:
         *guarantee_blocks(promise),
         *warning_blocks(certificate, measured_warnings(promise, metrics)),
         *saving_blocks(promise, metrics),
-        *section_blocks(out_of_scope_sections(run, metrics)),
+        *section_blocks(out_of_scope_sections(run, metrics), level=2),
         *own.blocks(),
         *promise.blocks(),
         *examples,

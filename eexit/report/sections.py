@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 from eexit.bounds.valid import clopper_pearson
 from eexit.metrics.error_bounds import ANSWERED
@@ -59,8 +59,8 @@ def sections_of(run: Run) -> KindSections:
     return KINDS[run.kind].code("sections")(run)
 
 
-def section_blocks(sections: Iterable[Section]) -> list[Block]:
-    return [block for title, rows in sections for block in (Heading(title, 3), Table((), rows))]
+def section_blocks(sections: Iterable[Section], level: Literal[2, 3] = 3) -> list[Block]:
+    return [block for title, rows in sections for block in (Heading(title, level), Table((), rows))]
 
 
 def interval(share: float, n: int) -> tuple[float, float]:

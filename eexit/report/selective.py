@@ -5,7 +5,14 @@ from typing import Any
 
 from eexit.metrics.routed import Example
 from eexit.records import Metrics
-from eexit.report.answers import accuracy_lost, confusion_blocks, curve_blocks, score_blocks, short_labels
+from eexit.report.answers import (
+    accuracy_lost,
+    confusion_blocks,
+    curve_blocks,
+    last_exit_alone,
+    score_blocks,
+    short_labels,
+)
 from eexit.report.page import Bar, Block, Cell, Folded, Heading, Paragraph, Table
 from eexit.report.promise import UNKNOWN_LABEL, PromiseSections
 from eexit.report.sections import Line, Section, bound_blocks, interval, ranges, share_bar
@@ -16,6 +23,7 @@ CURVE_CAPTION = (
     "The test rows at every threshold. Only the run's own is certified, and it keeps a margin for the luck "
     "of the calibration rows. More of those rows would narrow the margin."
 )
+UNCERTIFIED_CAPTION = "The test rows at every threshold. None is certified, so this run answers no row."
 FURTHER_BOUNDS = "The promise at the top does not rest on these bounds, and a looser one does not weaken it."
 ERROR_COLUMNS = ("Answered", "Wrong among those (95% interval)")
 
@@ -32,9 +40,8 @@ class SelectiveSections(PromiseSections):
         if metrics.answered_error is not None:
             wrong = f"{metrics.answered_error:.3f} of the answered rows (--max_error {self.max_error:g})"
             lines.insert(0, ("wrong", wrong))
-        last = metrics.accuracy_by_exit[-1]
-        alone = "" if last is None else f" (last exit alone {last:.3f})"
-        return [*lines, ("accuracy", f"{metrics.accuracy:.3f} if every row were answered{alone}")]
+        accuracy = f"{metrics.accuracy:.3f} if every row were answered{last_exit_alone(metrics)}"
+        return [*lines, ("accuracy", accuracy)]
 
     def brief(self, metrics: Metrics) -> str:
         if metrics.answered_error is None:
@@ -69,8 +76,8 @@ class SelectiveSections(PromiseSections):
         if interval(metrics.answered_error, count)[0] <= self.max_error:
             return []
         return [
-            f"{metrics.answered_error:.1%} of the {count:,} answered rows are wrong, which is more above the "
-            "promise than luck explains. Calibrate on rows like these, with `eexit certify`."
+            f"{metrics.answered_error:.1%} of the {count:,} answered rows are wrong, which exceeds the "
+            "promise by more than luck explains. Calibrate on rows like these, with `eexit certify`."
         ]
 
     def introduction(self) -> str:
@@ -91,8 +98,9 @@ class SelectiveSections(PromiseSections):
             return []
         test = diagnostics.test or {}
         bounds = bound_blocks(self.run.certificate)
+        caption = CURVE_CAPTION if self.run.certificate.certified else UNCERTIFIED_CAPTION
         return [
-            *curve_blocks(metrics, diagnostics, "this run's exits", CURVE_CAPTION, self.max_error),
+            *curve_blocks(metrics, diagnostics, "this run's exits", caption, self.max_error),
             *self.exit_blocks(metrics, test),
             *self.label_blocks(test),
             *confusion_blocks(diagnostics),
@@ -105,14 +113,14 @@ class SelectiveSections(PromiseSections):
         count = round(figures["answered_rate"] * figures["n_test"])
         if not count:
             return [share_bar(0, figures["n_test"]), ""]
-        error = figures["wrongly_answered_rate"] / figures["answered_rate"]
+        error = answered_error(figures)
         low, high = interval(error, count)
         wrong = Bar(error, f"{error:.3f} ({low:.3f} to {high:.3f})", (low, high), self.max_error)
         return [share_bar(count, figures["n_test"]), wrong]
 
     def exit_blocks(self, metrics: Metrics, test: Mapping[str, Any]) -> list[Block]:
         rows = [
-            [str(row["exit"]), share_bar(row["n_test"], metrics.n_test), *self.error_cells(row)]
+            [str(row["exit"]), share_bar(row["n_test"], metrics.n_test).text, *self.error_cells(row)]
             for row in test.get("by_exit", ())
         ]
         note = "The promise is not made for any one exit. A row that stops early unanswered was given up."
@@ -120,7 +128,7 @@ class SelectiveSections(PromiseSections):
         return [Heading("Where rows stop"), table, Paragraph(note, "note")]
 
     def label_blocks(self, test: Mapping[str, Any]) -> list[Block]:
-        ordered = sorted(test.get("by_label", ()), key=lambda row: -row["wrongly_answered_rate"])
+        ordered = sorted(test.get("by_label", ()), key=lambda row: -answered_error(row))
         rows = [
             [row["label"] or UNKNOWN_LABEL, f"{row['n_test']:,}", *self.error_cells(row)]
             for row in ordered[:LISTED_LABELS]
@@ -136,6 +144,11 @@ class SelectiveSections(PromiseSections):
     @classmethod
     def example_cells(cls, example: Example) -> list[str]:
         return [*super().example_cells(example), f"{example.score:.3f}", "yes" if example.answered else "no"]
+
+
+def answered_error(figures: Mapping[str, Any]) -> float:
+    """Of one label's or one exit's rows. It is 0 if none is answered."""
+    return figures["answered_rate"] and figures["wrongly_answered_rate"] / figures["answered_rate"]
 
 
 def choice_sections(certificate: Certificate) -> list[Section]:

@@ -9,7 +9,9 @@ import torch
 import eexit
 from eexit.methods.confidence import log_odds
 from eexit.methods.routing import route
+from eexit.methods.search import design_method
 from eexit.methods.selective import loosest_passing
+from eexit.methods.settings import MethodSettings
 from eexit.metrics.routed import measure_and_check
 from eexit.report.summary import evaluation_summary
 from eexit.run.logits import read_outputs
@@ -61,6 +63,9 @@ def test_the_table_and_the_page_lead_with_the_promise(run):
         assert "coverage" not in text.lower()
     assert page.index("answered rows are wrong") < page.index("Share answered against error")
     assert "Commonest confusions" in page and "<a1>" not in page and "&lt;a1&gt;" in page
+    by_label = page[page.index("By true label") : page.index("Commonest confusions")]
+    errors = re.findall(r"([\d.]+) \([\d.]+ to", by_label)
+    assert len(errors) == 5 and errors == sorted(errors, reverse=True)
     point = run.diagnostics.answer_curves["last_exit"][-1]
     assert point["answered_rate"] == 1
     assert point["answered_error"] == pytest.approx(1 - run.metrics.accuracy_by_exit[-1])
@@ -73,7 +78,7 @@ def test_lost_accuracy_and_a_label_whose_answers_are_often_wrong_get_warnings(ru
     logits[test.labels == 1, :-1, 2] += 6
     metrics = measure_and_check(run.rule, run.certificate, None, replace(test, logits=logits))
     text = " ".join(evaluation_summary(run, metrics).split())
-    assert "more above the promise than luck explains" in text and "--schedule.exits [4]" in text
+    assert "exceeds the promise by more than luck explains" in text and "--schedule.exits [4]" in text
     assert re.search(r"far less often than 95.0%: 'b' \([^)]*\)\. .* A lower --max_error", text)
     assert not re.search("luck explains|far less", " ".join(str(run).split()))
 
@@ -97,7 +102,7 @@ def test_when_nothing_can_be_answered_the_advice_works(tmp_path):
     statement = run.certificate.statement
     assert not run.certificate.certified and "no row is answered" in statement
     assert run.metrics.answered_rate == 0 and run.metrics.answered_error is None
-    assert "NOT CERTIFIED" in str(run)
+    assert "NOT CERTIFIED" in str(run) and "None is certified" in (run.folder / "report.html").read_text()
     level = float(re.search(r"--max_error (\S+) would", statement)[1])
     rows = int(re.search(r"about (\S+) calibration rows would", statement)[1].replace(",", ""))
     for name, n, error in (("b", 200, level), ("c", rows, 0.03)):
@@ -110,6 +115,17 @@ def test_calibration_rows_alone_will_do_and_a_cap_on_cost_is_kept(tmp_path):
     assert eexit.certify_logits(alone, tmp_path / "a", max_error=0.1).metrics.answered_rate > 0.3
     capped = eexit.certify_logits(logits_file(), tmp_path / "b", max_error=0.05, max_flops=0.3)
     assert capped.metrics.flops_fraction <= 0.32 and capped.metrics.answered_rate > 0.2
+
+
+@pytest.mark.parametrize(
+    ("options", "schedule"),
+    [({}, (3,)), ({"max_flops": 0.5}, (1,)), ({"schedule": {"exits": [2, 4]}}, (1, 3))],
+)
+def test_a_search_that_expects_no_answers_keeps_the_cap_and_the_given_exits(options, schedule):
+    design = read_outputs(logits_file((600, 10, 10), strength=(-9.0,) * 4))[0]["design"]
+    method = design_method(MethodSettings().updated(max_error=0.001, **options), design, 4, 2995)
+    assert method.search["chosen"]["estimated_answered_rate"] == 0
+    assert method.schedule == schedule and not method.warnings
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Scores, single-label answers and the warnings about them, on simulated logits."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ import eexit
 from eexit.methods.routing import route
 from eexit.methods.temperatures import head_temperatures
 from eexit.metrics.answers import calibration_error, confusions, curve_by_score, undercovered
-from eexit.report.coverage import own_point
+from eexit.records import Metrics
+from eexit.report.coverage import accuracy_warning, own_point
+from eexit.report.summary import evaluation_summary
 from eexit.run.logits import read_outputs
 from tests.guarantees.synthetic import outputs_of, simulate
 
@@ -83,6 +86,16 @@ def test_the_warnings_name_their_remedies_and_the_first_remedy_works(run, test_r
     assert (careful.score[single & (careful.exit < 2)] >= 0.9).all()
     assert (careful.score[careful.answered] >= 0.9).all() and (single & ~careful.answered).any()
     assert (careful.label == test_rows.labels).double().mean() > run.metrics.accuracy
+
+
+def test_a_least_probability_that_is_already_set_is_not_advised_again(run):
+    careful = replace(run, settings=run.settings.updated(policy={"min_probability": 0.95}))
+    assert "Raise --policy.min_probability from 0.95" in accuracy_warning(careful, run.metrics)
+
+
+def test_an_export_that_never_computes_the_last_exit_has_a_summary(run):
+    text = evaluation_summary(run, Metrics(run.metrics, accuracy_by_exit=[0.5, 0.6, None]))
+    assert f"accuracy        {run.metrics.accuracy:.3f}\n" in text and "last exit" not in text
 
 
 def test_luck_alone_seldom_makes_a_label_look_undercovered():
