@@ -1,10 +1,12 @@
 import functools
+import gc
 import logging
 import os
 from pathlib import Path
 
 import pytest
 import torch
+from torch.onnx._internal._lazy_import import onnxscript_apis
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -14,6 +16,16 @@ torch.set_num_threads(1)
 logging.getLogger("torch.__trace").propagate = True
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+# Tracing a tiny model spends a third of its time on these: it asks the driver at every node, and parses the
+# source of every ONNX function for every graph.
+torch.cuda.is_available = functools.cache(torch.cuda.is_available)
+onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the millions of objects that the imports have made."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ def untrained(folder, kind):
     settings = eexit.ModelSettings(folder, exits=[1])
     model = MultiExitModel(load_backbone(settings), settings, 2, kind).eval()
     run = SimpleNamespace(
-        certificate=SimpleNamespace(certified=True, kind="classifier"),
+        certificate=SimpleNamespace(certified=True, kind="classifier", details={}),
         rule=PathwiseRule(schedule=(0,), threshold=1.0),
         label_names=["no", "yes"],
         columns=Columns.restored({"kind": kind, "inputs": ["input"], "label": "label"}),
