@@ -98,7 +98,8 @@ def test_only_train_rows_are_augmented(tmp_path, monkeypatch):
     )
     settings = eexit.TrainingSettings(augment="resized_crop_flip")
     eexit.fit(tmp_path, DIGITS, model, settings, trainer={"max_epochs": 1, "enable_progress_bar": False})
-    assert sorted(map(eexit.inputs.input_key, seen)) == sorted(load_roles(DIGITS).rows["train"].keys.tolist())
+    train = map(open_image, load_roles(DIGITS).rows["train"].inputs)
+    assert sorted(image.tobytes() for image in seen) == sorted(image.tobytes() for image in train)
 
 
 def test_augmentation_follows_its_seed_alone():
