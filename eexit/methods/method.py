@@ -110,11 +110,12 @@ class Method(ABC):
     def with_flag_bound(
         self, rule: Rule, claim: Claim, calibration: ExitOutputs, rounding: float = 0.0
     ) -> Claim:
-        """The claim with what can be said of the rule's out-of-scope test, if it has one."""
+        """The claim with what can be said of the rule's out-of-scope test, in place of any earlier bound."""
         if rule.scope_test is None:
             return claim
         exits = rule.schedule[: rule.last_position + 1]
-        return rule.scope_test.added_to(claim, calibration, exits, self.settings.delta, rounding)
+        claim = rule.scope_test.added_to(claim, calibration, exits, self.settings.delta, rounding)
+        return claim.model_copy(update={"assumptions": unique(claim.assumptions)})
 
     @classmethod
     def needs_train(cls, settings: MethodSettings) -> bool:

@@ -89,7 +89,7 @@ class ScopeTest(Record):
         """The claim with the bound on the flag rate, which has its own chance of failing."""
         bound = math.ceil(1000 * self.flag_bound(calibration, exits, delta, rounding)) / 1000
         details = claim.details | {"out_of_scope": {"flag_rate_bound": bound, "delta": delta}}
-        assumptions = tuple(dict.fromkeys([*claim.assumptions, LAPSES])) if claim.certified else ()
+        assumptions = (*claim.assumptions, LAPSES) if claim.certified else ()
         return claim.model_copy(update={"details": details, "assumptions": assumptions})
 
 
