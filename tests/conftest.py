@@ -2,6 +2,7 @@ import functools
 import gc
 import logging
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,8 @@ if not torch.cuda.is_available():
 # Tracing a tiny model spends a third of its time on these: it asks the driver at every node, and parses the
 # source of every ONNX function for every graph.
 torch.cuda.is_available = functools.cache(torch.cuda.is_available)
-onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+if find_spec("onnxscript"):  # The GPU checks run without it.
+    onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
 
 
 def pytest_collection_finish():
