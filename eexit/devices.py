@@ -158,6 +158,17 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = mode
 
 
+@contextmanager
+def unfused_layers() -> Iterator[None]:
+    """Make torch's own transformer layers call their submodules. In eval mode they run as one kernel."""
+    fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fused)
+
+
 Turn = TypeVar("Turn")
 Seconds = NDArray[np.float64]
 

@@ -30,17 +30,69 @@ SIZES = {
     "num_attention_heads": 2,
     "initializer_range": 0.2,
 }
+TEXT = SIZES | {"vocab_size": 80, "max_position_embeddings": 96, "intermediate_size": INNER}
+CAUSAL = TEXT | {"bos_token_id": 0, "eos_token_id": 0}
+GROUPED = CAUSAL | {"num_key_value_heads": 1, "head_dim": 8}
+WINDOWED = GROUPED | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+RELATIVE = TEXT | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": WIDTH}
+MODERN_IDS = {"pad_token_id": 0, "bos_token_id": 2, "cls_token_id": 2, "eos_token_id": 3, "sep_token_id": 3}
+PATCHES = SIZES | {"image_size": 16, "patch_size": 4}
+TOWER = PATCHES | {"intermediate_size": INNER}
+TEXT_CONFIGS = {
+    "bert": TEXT,
+    "distilbert": SIZES | {"vocab_size": 80, "max_position_embeddings": 96, "hidden_dim": INNER},
+    "roberta": TEXT | {"type_vocab_size": 1},
+    "xlm-roberta": TEXT | {"type_vocab_size": 1},
+    "camembert": TEXT | {"type_vocab_size": 1},
+    "electra": TEXT | {"embedding_size": 8},
+    "mpnet": TEXT,
+    "deberta": RELATIVE | {"max_relative_positions": 8},
+    "deberta-v2": RELATIVE | {"position_buckets": 8, "conv_kernel_size": 3, "norm_rel_ebd": "layer_norm"},
+    "modernbert": TEXT | MODERN_IDS | {"local_attention": 16, "classifier_pooling": "mean"},
+    "gpt2": CAUSAL | {"n_inner": INNER},
+    "gpt_neox": CAUSAL,
+    "llama": GROUPED,
+    "mistral": GROUPED | {"sliding_window": 8},
+    "qwen2": WINDOWED,
+    "qwen3": GROUPED | {"pad_token_id": 0},
+}
+IMAGE_CONFIGS = {
+    "vit": TOWER,
+    "dinov2": PATCHES | {"mlp_ratio": 2},
+    "clip": {"vision_config": TOWER},
+    "siglip": {"vision_config": TOWER},
+    "resnet": {"embedding_size": 8, "hidden_sizes": [WIDTH, INNER], "depths": [2, 2]},
+    "convnext": {
+        "num_stages": 2,
+        "hidden_sizes": [WIDTH, INNER],
+        "depths": [2, 2],
+        "layer_scale_init_value": 1.0,
+        "initializer_range": 0.2,
+    },
+    "swin": {
+        "image_size": 16,
+        "patch_size": 2,
+        "embed_dim": 8,
+        "depths": [2, 2],
+        "num_heads": [2, 2],
+        "window_size": 2,
+        "initializer_range": 0.2,
+    },
+}
+DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 
 
 def tokenizer(family):
-    if family in ("bert", "distilbert"):
+    like_roberta = family in ("roberta", "xlm-roberta", "camembert", "mpnet")
+    if not like_roberta and family not in DECODERS:
         words = [word for group in WORDS.values() for word in group]
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *FILLER, *words]
-        kind = transformers.BertTokenizer if family == "bert" else transformers.DistilBertTokenizer
+        has_segments = family not in ("distilbert", "modernbert")
+        kind = transformers.BertTokenizer if has_segments else transformers.DistilBertTokenizer
         return kind(vocab={token: number for number, token in enumerate(tokens)})
-    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"] if family == "roberta" else ["<|endoftext|>"]
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"] if like_roberta else ["<|endoftext|>"]
     tokens = [*special, "Ġ", *string.ascii_letters, *string.digits, *".,?"]
-    kind = transformers.RobertaTokenizer if family == "roberta" else transformers.GPT2Tokenizer
+    kind = transformers.RobertaTokenizer if like_roberta else transformers.GPT2Tokenizer
     return kind(vocab={token: number for number, token in enumerate(tokens)}, merges=[])
 
 
@@ -49,27 +101,29 @@ def save_checkpoint(family, folder):
     torch.manual_seed(0)
     if family == "timm":
         return save_timm(folder)
-    if family in TEXT_FAMILIES:
+    config = transformers.AutoConfig.for_model(family, **(TEXT_CONFIGS | IMAGE_CONFIGS)[family])
+    if family in TEXT_CONFIGS:
         tokenizer(family).save_pretrained(folder)
-        sizes = {"vocab_size": 80, "max_position_embeddings": 96}
-        sizes |= {"type_vocab_size": 1} if family == "roberta" else {}
-        sizes |= {"bos_token_id": 0, "eos_token_id": 0} if family == "gpt2" else {}
-        inner = {"distilbert": "hidden_dim", "gpt2": "n_inner"}.get(family, "intermediate_size")
-        config = transformers.AutoConfig.for_model(family, **SIZES, **sizes, **{inner: INNER})
         model = transformers.AutoModelForSequenceClassification.from_config(config)
     else:
         image_processor(family).save_pretrained(folder)
-        inner = {"intermediate_size": INNER} if family == "vit" else {"mlp_ratio": 2}
-        config = transformers.AutoConfig.for_model(family, **SIZES, **inner, image_size=16, patch_size=4)
         model = transformers.AutoModelForImageClassification.from_config(config)
+    for value in model.parameters() if family == "modernbert" else ():
+        if value.ndim == 2:  # Its own are so small that a wrong window would hardly show.
+            value.data.normal_(std=0.3)
     model.save_pretrained(folder)
     return folder
 
 
 def image_processor(family):
-    if family == "vit":
-        return transformers.ViTImageProcessor(size={"height": 16, "width": 16})
-    return transformers.BitImageProcessor(size={"shortest_edge": 20}, crop_size={"height": 16, "width": 16})
+    square = {"height": 16, "width": 16}
+    if family in ("resnet", "convnext"):
+        return transformers.ConvNextImageProcessor(size={"shortest_edge": 16}, crop_pct=0.8)
+    if family in ("dinov2", "clip"):
+        kind = transformers.BitImageProcessor if family == "dinov2" else transformers.CLIPImageProcessor
+        return kind(size={"shortest_edge": 20}, crop_size=square)
+    kind = transformers.SiglipImageProcessor if family == "siglip" else transformers.ViTImageProcessor
+    return kind(size=square)
 
 
 def save_timm(folder):

@@ -4,12 +4,15 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
-FAMILIES = ("gpt2", "gpt_neox", "llama")
+FAMILIES = ("gpt2", "gpt_neox", "llama", "qwen3")
 WIDTH, BLOCKS, CONTEXT, VOCABULARY, END = 32, 4, 128, 260, 0
 OWN = {
     "gpt2": {"n_inner": 48},
     "gpt_neox": {"intermediate_size": 48},
     "llama": {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": False},
+    "qwen2": {"intermediate_size": 48, "num_key_value_heads": 2},
+    "qwen3": {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 12},
+    "mistral": {"intermediate_size": 48, "num_key_value_heads": 2, "sliding_window": 48},
 }
 
 

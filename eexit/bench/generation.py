@@ -20,7 +20,7 @@ from eexit.generation.plan import stored_prompts
 from eexit.generation.settings import GenerateOptions, GenerationSettings
 from eexit.models.adapters.hub import quiet
 from eexit.models.decoders import tokenise
-from eexit.models.decoders.families import to_stock
+from eexit.models.decoders.stock import to_stock
 from eexit.run.folder import Run
 from eexit.run.models import load_exit_decoder
 from eexit.tasks.language.task import held_out_documents

@@ -164,13 +164,13 @@ def random_backbone(family: str, sizes: Sequence[int], rows: int) -> tuple[Backb
         images: list[Input] = [
             Image.fromarray(draw.integers(256, size=shape, dtype=np.uint8)) for _ in range(rows)
         ]
-        return vision.VisionBackbone(model, vision.own_spec(family, config)[0]), images
+        return vision.VisionBackbone(model, vision.plain_spec(config)), images
     tokenizer = Tokenizer(models.WordLevel({str(word): word for word in range(config.vocab_size)}, "0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     texts: list[Input] = [
         " ".join(map(str, row)) for row in draw.integers(config.vocab_size, size=(rows, TOKENS))
     ]
-    return text.adapt(model, TextPreprocessor(tokenizer, TextSpec(TOKENS, pad_id=0))), texts
+    return text.TextBackbone(model, TextPreprocessor(tokenizer, TextSpec(TOKENS, pad_id=0))), texts
 
 
 def spread(n_blocks: int, fraction: float) -> dict[int, float]:

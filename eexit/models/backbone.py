@@ -1,7 +1,7 @@
 """A backbone as a list of stages, and the `--model.*` options."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -36,6 +36,8 @@ class ModelSettings(Settings):
         dropout: Dropout inside the heads.
         keep_head: Make the checkpoint's own classifier the last exit, with its labels and preprocessing.
             The other heads are then not chained, so cascade is linear.
+        revision: The branch, tag or commit of a model on the hub. The run records the commit that was read.
+        tokenizer: A hub name or folder with the tokenizer or image processor, if the backbone has none.
     """
 
     prefix = "--model."
@@ -50,10 +52,14 @@ class ModelSettings(Settings):
     pooling: Literal["fixed", "attention", "tokens", "auto"] = "fixed"
     dropout: float = 0.1
     keep_head: bool = False
+    revision: str | None = field(default=None, kw_only=True)
+    tokenizer: str | None = field(default=None, kw_only=True)
 
     def check(self) -> None:
         if self.backbone and self.backbone.startswith("~"):
             self.backbone = str(Path(self.backbone).expanduser())
+        if self.tokenizer and self.tokenizer.startswith("~"):
+            self.tokenizer = str(Path(self.tokenizer).expanduser())
         if not 0 <= self.dropout < 1:
             raise EexitError(f"--model.dropout must be at least 0 and below 1; got {self.dropout}.")
         if self.image_size is not None and not 1 <= self.image_size <= MAX_IMAGE_SIZE:
@@ -138,6 +144,10 @@ class Backbone(nn.Module, ABC):
     """Sentences for the certificate about the checkpoint, such as that it is a trained classifier."""
     trained_labels: tuple[str, ...] = ()
     """The labels that the checkpoint was trained on, if it is a classifier that names them."""
+    revisions: Mapping[str, str] = {}
+    """The commit of each repository on the hub that it was read from."""
+    probe_tokens = 600
+    """How long a text the attach check uses. It must exceed every window of attention."""
 
     @abstractmethod
     def prepare(self, inputs: Sequence[Any]) -> Batch:

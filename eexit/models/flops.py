@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from eexit.conformal.outputs import Costs, ExitOutputs, Rows
-from eexit.devices import evaluating, serving
+from eexit.devices import evaluating, serving, unfused_layers
 from eexit.inputs import Input, probe_inputs
 from eexit.methods.pathwise import PathwiseRule
 from eexit.models.backbone import Hidden
@@ -23,13 +23,8 @@ from eexit.models.model import MultiExitModel
 
 def count(function: Callable[[], object]) -> int:
     # The counter is blind to fused attention on the CPU, so run it as plain matrix products.
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            function()
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+    with unfused_layers(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        function()
     return counter.get_total_flops()
 
 
@@ -39,9 +34,8 @@ class FlopsModel:
     def __init__(self, model: MultiExitModel) -> None:
         self.depths, self.chained, backbone = model.depths, model.heads.chained, model.backbone
         with evaluating(model), serving(model.device):
-            batch = model.on_device(probe_inputs(model.kind)[:1])
-            self.embedding, hidden = count(partial(backbone.embed, batch)), backbone.embed(batch)
-            blocks, heads = [[0] * 3], list[list[int]]()
+            hidden = backbone.embed(model.on_device(probe_inputs(model.kind)[:1]))
+            blocks, heads = [embedding_counts(model, hidden.lengths is not None)], list[list[int]]()
             for depth in range(backbone.n_blocks + 1):
                 if depth:
                     blocks.append(counts(partial(model.run, start=depth - 1, stop=depth), hidden))
@@ -60,7 +54,7 @@ class FlopsModel:
         """For rows of these lengths, unpadded."""
         t = lengths.double()
         lagrange = torch.stack([(t - 2) * (t - 3) / 2, -(t - 1) * (t - 3), (t - 1) * (t - 2) / 2], dim=1)
-        cumulative = self.embedding + lagrange @ self.blocks.T  # [rows, 1 + blocks]
+        cumulative = lagrange @ self.blocks.T  # [rows, 1 + blocks]
         by_length = bool((self.heads.diff() != 0).any())
         heads = lagrange @ self.heads.T if by_length else self.heads[:, 0]
         return exit_costs(self.depths, cumulative, heads, self.chained, lagrange @ self.unread)
@@ -88,6 +82,15 @@ def with_detectors(costs: Costs, model: MultiExitModel) -> Costs:
     added = torch.tensor([detector.flops for detector in model.detectors], dtype=torch.float64)
     row_heads = None if costs.row_heads is None else costs.row_heads + added
     return replace(costs, heads=costs.heads + added, row_heads=row_heads)
+
+
+def embedding_counts(model: MultiExitModel, by_token: bool) -> list[int]:
+    """At 1, 2 and 3 tokens, on the line through the two probes. ELECTRA's embedding projects each token."""
+    probes = probe_inputs(model.kind)
+    short, long = (count(partial(model.backbone.embed, model.on_device([row]))) for row in probes)
+    few, many = model.lengths(probes).tolist()
+    each = (long - short) // (many - few) if by_token and many != few else 0
+    return [short + each * (tokens - few) for tokens in (1, 2, 3)]
 
 
 def counts(function: Callable[[Hidden], object], hidden: Hidden) -> list[int]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, InputKind, open_image, probe_inputs
+from eexit.models.attach import check_kept_head, check_stages
 from eexit.models.backbone import Backbone, Batch, Hidden, ModelSettings
 from eexit.models.heads import POOLS, Heads, kept_head, make_head, make_pool, normalised
 
@@ -30,9 +31,20 @@ TOKENISED_AT_ONCE = 1024
 
 
 class MultiExitModel(nn.Module):
-    """Attaching checks the backbone's stages against its own forward pass, and refuses a mismatch."""
+    """Attaching checks the backbone's stages against its own forward pass, and refuses a mismatch.
 
-    def __init__(self, backbone: Backbone, settings: ModelSettings, n_labels: int, kind: InputKind) -> None:
+    Args:
+        checked: Whether this backbone was attached before, so that the check on long texts can be left out.
+    """
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        settings: ModelSettings,
+        n_labels: int,
+        kind: InputKind,
+        checked: bool = False,
+    ) -> None:
         super().__init__()
         if (backbone.modality == "image") != (kind == "image"):
             raise EexitError(
@@ -47,7 +59,7 @@ class MultiExitModel(nn.Module):
             raise EexitError("--model.pooling auto is for --agreement. Choose fixed, attention or tokens.")
         n_new = len(self.depths) - settings.keep_head
         with evaluating(backbone), serving(torch.device("cpu")):
-            self.check_stages()
+            check_stages(backbone, kind, long_texts=not checked)
             probe = self.prepare(probe_inputs(kind))
             reached = list(self.at_exits(probe))
             attended = reached[:n_new] if settings.pooling in POOLS else ()
@@ -56,7 +68,7 @@ class MultiExitModel(nn.Module):
             features = [self.pool(*state) for state in states]
             self.fixed_widths = [self.fixed_pool(*state).shape[1] for state in states]
             if output is not None:
-                self.check_kept_head(probe, output(features[-1]))
+                check_kept_head(backbone, probe, output(features[-1]))
         widths = [part.shape[1] for part in features]
         heads = [
             make_head(settings.head, width, n_labels, settings.dropout, backbone) for width in widths[:n_new]
@@ -174,30 +186,6 @@ class MultiExitModel(nn.Module):
         assert logits is not None
         return hidden, logits
 
-    def check_stages(self) -> None:
-        backbone, inputs = self.backbone, probe_inputs(self.kind)
-        batch, last = self.prepare(inputs), backbone.n_blocks
-
-        def finish(hidden: Hidden) -> Tensor:
-            return backbone.pool(last - 1, backbone.run(hidden, 0, last))
-
-        embedded = backbone.embed(batch)
-        stepped = finish(embedded)
-        if not stepped.isfinite().all():
-            raise EexitError("The backbone gives NaN or infinite features. Check its weights.")
-        if not agree(stepped, backbone(batch)):
-            raise EexitError("The backbone's stages do not reproduce its own forward pass on a padded batch.")
-        alone = finish(backbone.embed(self.prepare(inputs[:1])))
-        if not (agree(alone, stepped[:1]) and agree(finish(embedded.select(slice(1))), stepped[:1])):
-            raise EexitError("The backbone's features for a row depend on the other rows of its batch.")
-        if embedded.lengths is not None and embedded.lengths.tolist() != self.lengths(inputs).tolist():
-            raise EexitError("The backbone's `lengths` must give the lengths that `embed` puts in `Hidden`.")
-
-    def check_kept_head(self, probe: Batch, found: Tensor) -> None:
-        """Refuse a last exit whose logits are not those of the library's own classifier."""
-        if not agree(found, self.backbone.classify(probe)):
-            raise EexitError("eexit cannot reproduce the logits of this checkpoint's own classifier.")
-
 
 def opened(inputs: Sequence[Input], plain: bool) -> list[Any]:
     return [
@@ -227,9 +215,3 @@ def exit_depths(backbone: Backbone, settings: ModelSettings) -> tuple[int, ...]:
     if settings.keep_head and set(exits) == {last}:
         raise EexitError(f"--model.exits needs a block before {last}, where the checkpoint's own head is.")
     return tuple(sorted({*exits, last} if settings.keep_head else set(exits)))
-
-
-def agree(found: Tensor, expected: Tensor) -> bool:
-    """Equal up to float32 rounding through a deep network."""
-    tolerance = 1e-3 * float(expected.abs().mean()) + 1e-6
-    return found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-3, atol=tolerance)

@@ -33,7 +33,12 @@ def describe(model: MultiExitModel) -> dict[str, Any]:
         "fixed_length": has_fixed_length(model.heads),
         "n_labels": model.n_labels,
         "probe_logits": probe_logits(model).tolist(),
+        **recorded_revisions(model.backbone),
     }
+
+
+def recorded_revisions(network: Backbone | Decoder) -> dict[str, Any]:
+    return {"revisions": dict(network.revisions)} if network.revisions else {}
 
 
 def describe_backbone(backbone: Backbone) -> dict[str, Any]:
@@ -81,6 +86,7 @@ def restore(
         )
     else:
         load_state(backbone, own)
+    backbone.revisions = description.get("revisions", {})
     kept = description.get("keep_head", False)
     settings = ModelSettings(
         exits=exits,
@@ -88,7 +94,7 @@ def restore(
         pooling=description.get("pooling", "fixed"),
         keep_head=kept and exits == description["exits"],
     )
-    model = MultiExitModel(backbone, settings, description["n_labels"], description["kind"])
+    model = MultiExitModel(backbone, settings, description["n_labels"], description["kind"], checked=True)
     if description.get("fixed_length"):
         fix_input_length(model.heads)
     for part, state in ((model.heads, heads), (model.attention, attention)):
@@ -157,6 +163,7 @@ def describe_decoder(model: ExitDecoder) -> dict[str, Any]:
         "exits": list(model.depths),
         "adapters": bool(model.adapters),
         "probe_logits": decoder_probe_logits(model).tolist(),
+        **recorded_revisions(model.decoder),
     }
 
 
@@ -176,15 +183,16 @@ def restore_decoder(
         for part in ("decoder.", "adapters.")
     )
     decoder = Decoder(Architecture(**description["architecture"]), own, tokenizer, description["config"])
+    decoder.revisions = description.get("revisions", {})
     model = ExitDecoder(decoder, description["exits"], description["adapters"])
     model.adapters.load_state_dict(adapters)
     check_stored_probe(decoder_probe_logits(model), torch.tensor(description["probe_logits"]))
     return model.eval().requires_grad_(False)
 
 
-def probe_ids(decoder: Decoder) -> Tensor:
+def probe_ids(decoder: Decoder, length: int = PROBE_LENGTH) -> Tensor:
     """Two rows of tokens. Runs store their logits, so they must not change."""
-    steps = torch.arange(2 * min(PROBE_LENGTH, decoder.context), device=decoder.device)
+    steps = torch.arange(2 * min(length, decoder.context), device=decoder.device)
     return (steps * 37 + 262).remainder(decoder.vocabulary).view(2, -1)
 
 

@@ -62,7 +62,7 @@ def fit(
         method: What to certify: a method's name, or its `MethodSettings`.
         task: classification, or language_model for next-token exits.
         tokenizer: For a loaded transformers model, its tokenizer or image processor; by default the one that
-            lies where the model was loaded from.
+            lies where the model was loaded from. For a named model, the hub name or folder that has it.
         backbone: A backbone of your own, in place of `model.backbone`.
         generation: For a language model, how generation is prepared, and what is certified of it.
         trainer: Arguments for Lightning's Trainer.
@@ -83,7 +83,10 @@ def fit(
         raise EexitError("`backbone` takes an eexit.Backbone. Pass a name or a loaded model as `model`.")
     KINDS[TASKS[task]].check_options(backbone=backbone, engines=engines, generation=generation)
     own_task = task_of(TASKS[task])
-    loaded = None if isinstance(model, ModelSettings | Mapping | str | os.PathLike) else model
+    is_named = isinstance(model, str | os.PathLike | ModelSettings | Mapping)
+    if is_named and isinstance(tokenizer, str | os.PathLike):
+        options["tokenizer"], tokenizer = tokenizer, None
+    loaded = None if is_named else model
     if not isinstance(model, ModelSettings | Mapping | None):
         model = ModelSettings(checkpoint_of(model, tokenizer, cache))
     elif tokenizer is not None:
@@ -197,7 +200,7 @@ def identity(job: Fit) -> dict[str, Any]:
     """All that a checkpoint depends on. If the roles moved, its weights may have seen calibration rows."""
     request = job.request
     groups = {
-        "model": asdict(request.model) | {"backbone": None},
+        "model": asdict(request.model) | dict.fromkeys(("backbone", "revision")),
         "training": asdict(request.training)
         | {name: getattr(TrainingSettings, name) for name in SPEED_OPTIONS},
         "trainer": {name: job.trainers.options.get(name) for name in SCHEDULE_OPTIONS},

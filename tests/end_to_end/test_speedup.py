@@ -8,20 +8,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import timm
-import torch
 import transformers
-from PIL import Image
 
 import eexit
 from eexit.cli import main
-from eexit.data.frames import as_frame, stored_cell
+from eexit.data.frames import as_frame
 from eexit.data.roles import load_roles
 from eexit.errors import EexitError
-from eexit.inputs import EncodedImage
-from eexit.models import ModelSettings, MultiExitModel, storage
-from eexit.models.adapters import load_backbone
 from eexit.models.adapters.loaded import check_same_classifier, checkpoint_of
-from eexit.models.flops import FlopsModel, count
 from eexit.pipeline.engines import Recalibrator, merged_by_time
 from eexit.run.models import load_model
 from eexit.serving.engines.onnx import latency
@@ -30,66 +24,6 @@ from tests import tiny
 QUICK = {"trainer": {"max_epochs": 2, "enable_progress_bar": False, "logger": False}, "head_lr": 0.02}
 ROWS = tiny.sentences(1500, seed=3)
 TEXTS, FRESH = [text for text, _ in ROWS[:1000]], [text for text, _ in ROWS[1000:]]
-
-
-def library_probabilities(family, folder, inputs):
-    if family == "timm":
-        model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
-        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-        with torch.no_grad():
-            return model(torch.stack([transform(image.convert("RGB")) for image in inputs])).softmax(-1)
-    is_text = family in tiny.TEXT_FAMILIES
-    pipeline = transformers.pipeline(f"{'text' if is_text else 'image'}-classification", folder, device="cpu")
-    given = [
-        dict(zip(("text", "text_pair"), row, strict=True)) if isinstance(row, tuple) else row
-        for row in inputs
-    ]
-    options = {"truncation": True, "max_length": 94} if is_text else {}
-    names = pipeline.model.config.id2label.values()
-    scores = [
-        {each["label"]: each["score"] for each in row} for row in pipeline(given, top_k=len(names), **options)
-    ]
-    return torch.tensor([[row[name] for name in names] for row in scores])
-
-
-def kept(folder, kind, **options):
-    settings = ModelSettings(str(folder), keep_head=True, **options)
-    backbone = load_backbone(settings)
-    return MultiExitModel(backbone, settings, len(backbone.trained_labels), kind).eval()
-
-
-@pytest.mark.parametrize("family", tiny.TEXT_FAMILIES + tiny.IMAGE_FAMILIES)
-def test_the_last_exit_is_the_librarys_classifier(family, checkpoint, tmp_path):
-    folder = checkpoint(family)
-    if family in tiny.TEXT_FAMILIES:
-        model = kept(folder, "text", max_length=94, exits=[0, 2], pooling="tokens")
-        inputs = [*TEXTS[:3], "the cat " * 90, ("a fig", "the red owl")]
-    else:
-        model = kept(folder, "image", exits=[0, 2], pooling="tokens")
-        pixels = np.random.default_rng(0).integers(256, size=(3, 23, 31, 4), dtype=np.uint8)
-        inputs = [Image.fromarray(pixels[0]), *map(Image.fromarray, pixels[1:, ..., :3])]  # One has alpha.
-        stored = EncodedImage(stored_cell(inputs[0])["bytes"], "stored")
-        assert torch.equal(model.reference([stored]), model.reference(inputs[:1]))
-        with pytest.raises(EexitError, match="more than 8 bits"):
-            model.prepare([Image.fromarray(pixels[0, ..., 0].astype(np.uint16) * 257)])
-    expected = library_probabilities(family, folder, inputs)
-    (tmp_path / "tokenizer.json").write_text(storage.tokenizer_json(model.backbone) or "")
-    description = json.loads(json.dumps(storage.describe(model)))
-    restored = storage.restore(description, storage.weights(model), tmp_path / "tokenizer.json", None)
-    # transformers resamples with torchvision, and a run with Pillow. Their pixels differ by a step or so.
-    tolerance = 1e-2 if family in ("vit", "dinov2") else 1e-5
-    with torch.no_grad():
-        found = restored(restored.prepare(inputs))[:, -1].softmax(-1)
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
-    torch.testing.assert_close(restored.reference(inputs).softmax(-1), expected, atol=1e-5, rtol=0)
-
-    row = model.prepare(inputs[:1])
-    costs = FlopsModel(model).costs(model.lengths(inputs[:1]))
-    spent = costs.spent((0, 1, 2), torch.tensor([2]))
-    with torch.no_grad():
-        assert spent == count(lambda: model(row))
-        assert costs.full == pytest.approx(count(lambda: model.backbone.classify(row)), rel=0.02)
-    assert (costs.backbone[0, -1] < 0.9 * costs.full) == (family != "dinov2")
 
 
 @pytest.mark.parametrize(

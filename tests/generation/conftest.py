@@ -8,7 +8,7 @@ from eexit.generation.plan import read_plan, read_weights, write_plan
 from eexit.generation.prepare import prepare_generation
 from eexit.generation.settings import GenerationSettings
 from eexit.models.decoders import ExitDecoder
-from eexit.models.decoders.families import from_stock
+from eexit.models.decoders.stock import from_stock
 from tests import tiny_decoders as tiny
 
 SMALL = {"new_tokens": 12, "prompt_tokens": 10, "train_prompts": 16, "design_prompts": 16, "test_prompts": 8}

@@ -16,7 +16,7 @@ from eexit.generation.plan import Measurement, stored_prompts
 from eexit.generation.prepare import certify_level, check_generation, in_sequence
 from eexit.generation.settings import GenerationSettings
 from eexit.models.decoders import ExitDecoder
-from eexit.models.decoders.families import from_stock
+from eexit.models.decoders.stock import from_stock
 from eexit.report.page import render
 from eexit.tasks.language.report import generation_blocks, generation_sections
 from tests import tiny_decoders as tiny

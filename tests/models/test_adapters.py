@@ -1,4 +1,4 @@
-"""Each family against upstream's own preprocessing and forward pass."""
+"""What new heads read, and the `--model` options, against upstream's preprocessing and forward pass."""
 
 import shutil
 
@@ -77,8 +77,7 @@ def test_middle_exits_read_upstreams_hidden_states(checkpoint):
         torch.testing.assert_close(found[:, : tiny.WIDTH], states.hidden_states[depth][:, 0])
 
 
-@pytest.mark.parametrize("family", tiny.TEXT_FAMILIES + tiny.IMAGE_FAMILIES)
-@pytest.mark.parametrize("head", ["cascade", "mlp", "pooler"])
+@pytest.mark.parametrize(("family", "head"), [("bert", "pooler"), ("vit", "pooler"), ("timm", "mlp")])
 def test_a_stored_model_comes_back_the_same(checkpoint, tmp_path, family, head):
     text = family in tiny.TEXT_FAMILIES
     model = attach(checkpoint(family), "text" if text else "image", head=head, image_size=None if text else 8)
@@ -88,13 +87,6 @@ def test_a_stored_model_comes_back_the_same(checkpoint, tmp_path, family, head):
     )
     inputs = TEXTS if text else images()
     assert torch.equal(restored(restored.prepare(inputs)), model(model.prepare(inputs)))
-
-
-@pytest.mark.parametrize("family", tiny.TEXT_FAMILIES)
-def test_empty_and_overlong_texts_run(checkpoint, family):
-    model = attach(checkpoint(family), "text")
-    assert model.lengths(["cat " * 500]).tolist() == [94 if family == "roberta" else 96]
-    assert model(model.prepare(["", "cat " * 500])).isfinite().all()
 
 
 def test_a_pooler_head_starts_from_the_pretrained_pooler(checkpoint):
@@ -108,14 +100,6 @@ def test_a_bf16_checkpoint_is_run_in_float32(checkpoint, tmp_path):
     shutil.copytree(checkpoint("bert"), tmp_path, dirs_exist_ok=True)
     transformers.AutoModel.from_pretrained(tmp_path).bfloat16().save_pretrained(tmp_path)
     assert {p.dtype for p in load_backbone(ModelSettings(str(tmp_path))).parameters()} == {torch.float32}
-
-
-def test_other_families_are_refused_with_the_supported_ones(tmp_path):
-    transformers.AlbertConfig().save_pretrained(tmp_path)
-    with pytest.raises(EexitError, match=r"albert.*BERT, DistilBERT, RoBERTa, GPT-2, ViT and DINOv2"):
-        load_backbone(ModelSettings(str(tmp_path)))
-    with pytest.raises(EexitError, match=r"swin_tiny.*Supported families"):
-        load_backbone(ModelSettings("swin_tiny_patch4_window7_224", pretrained=False))
 
 
 def test_a_folder_without_its_tokenizer_is_refused(checkpoint, tmp_path):
@@ -142,21 +126,6 @@ def test_a_folder_without_its_tokenizer_is_refused(checkpoint, tmp_path):
 def test_settings_that_cannot_work_are_refused(checkpoint, family, kind, options, message):
     with pytest.raises(EexitError, match=message):
         attach(checkpoint(family), kind, **options)
-
-
-@pytest.mark.parametrize("family", tiny.TEXT_FAMILIES + tiny.IMAGE_FAMILIES)
-def test_a_model_restored_up_to_an_exit_holds_no_later_block(checkpoint, tmp_path, family):
-    text = family in tiny.TEXT_FAMILIES
-    model = attach(checkpoint(family), "text" if text else "image", exits=[1, 3, 4])
-    (tmp_path / "tokenizer.json").write_text(storage.tokenizer_json(model.backbone) or "")
-    stored = storage.describe(model), storage.weights(model), tmp_path / "tokenizer.json"
-    restored, batch = storage.restore(*stored, None, n_exits=2), model.prepare(TEXTS if text else images())
-    assert torch.equal(restored(batch), model(batch)[:, :2])
-    whole, cut, block = (
-        sum(p.numel() for p in part.parameters())
-        for part in (model.backbone, restored.backbone, model.backbone.stages[3])
-    )
-    assert cut == whole - block
 
 
 def test_a_very_long_pair_gives_upstreams_tokens_without_pairing_every_piece(checkpoint):

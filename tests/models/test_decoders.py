@@ -7,7 +7,7 @@ from eexit.errors import EexitError
 from eexit.models import ModelSettings
 from eexit.models.decoders import ExitDecoder, load_decoder
 from eexit.models.decoders.decoder import Block
-from eexit.models.decoders.families import from_stock, to_stock
+from eexit.models.decoders.stock import from_stock, to_stock
 from eexit.models.flops import count
 from eexit.run.models import read_decoder, save_decoder
 from tests import tiny_decoders as tiny
@@ -20,6 +20,8 @@ VARIANTS = [
     ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12, "tie_word_embeddings": True}),
     ("llama", {"rope_parameters": YARN}),
+    ("qwen2", {}),
+    ("mistral", {}),
 ]
 
 

@@ -268,8 +268,8 @@ def test_float32_follows_int8_from_the_input_and_a_rule_gives_its_own_scores(tex
         assert each.answered == (each.label == 0)
 
 
-@pytest.mark.parametrize("family", ["distilbert", "roberta", "gpt2", "vit", "dinov2", "timm"])
-def test_every_family_gives_torchs_logits_in_int8(checkpoint, family, tmp_path):
+@pytest.mark.parametrize("family", ["gpt2", "timm"])
+def test_int8_graphs_give_torchs_logits(checkpoint, family, tmp_path):
     settings = eexit.ModelSettings(checkpoint(family), exits=[1], head="linear")
     kind = "text_pair" if family in tiny.TEXT_FAMILIES else "image"
     model, inputs = MultiExitModel(load_backbone(settings), settings, 3, kind).eval(), probe_inputs(kind)

@@ -7,7 +7,7 @@ import transformers
 
 from eexit import DataSettings
 from eexit.data.roles import load_roles
-from eexit.models.adapters.text import Encoder
+from eexit.models.adapters.text import TextBackbone
 from eexit.run.models import load_model
 from eexit.training.features import FeatureCache
 
@@ -27,9 +27,9 @@ def rows_computed(monkeypatch):
 
 
 def test_further_epochs_and_seeds_run_no_row_through_the_backbone(fit_text, tmp_path, monkeypatch):
-    batches, embed = [], Encoder.embed
+    batches, embed = [], TextBackbone.embed
     monkeypatch.setattr(
-        Encoder, "embed", lambda self, b: batches.append(len(b["input_ids"])) or embed(self, b)
+        TextBackbone, "embed", lambda self, b: batches.append(len(b["input_ids"])) or embed(self, b)
     )
     first = fit_text(tmp_path / "first", cache=tmp_path)
     cold = sum(batches)

@@ -1,24 +1,27 @@
 """The only code that touches the insides of transformers and timm. Each library is imported on demand."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
 from torch import Tensor
 
 from eexit.errors import EexitError
-from eexit.models.adapters.checkpoints import refuse_adapter
+from eexit.models.adapters.folders import Checkpoint, Source, find_checkpoint
 from eexit.models.backbone import ModelSettings, StoredBackbone
+from eexit.models.families import FAMILIES, titles
 from eexit.preprocessing import ImageSpec
 
-TEXT_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", "gpt2")
-IMAGE_TYPES = ("vit", "dinov2")
 BUILTIN = ("resnet56", "msdnet")
 SUPPORTED = (
-    "Supported families: BERT, DistilBERT, RoBERTa, GPT-2, ViT and DINOv2 from transformers, "
-    "ViT, ResNet and EfficientNet from timm, and resnet56 and msdnet. For any other, subclass eexit.Backbone."
+    f"Supported families: {titles(FAMILIES.values())} and their relatives from transformers; ViT, ResNet and "
+    "EfficientNet from timm; resnet56 and msdnet. For any other, subclass eexit.Backbone."
 )
+
+
+def unsupported(name: str, model_type: str, reason: str = "") -> EexitError:
+    return EexitError(
+        f"--model.backbone {name} is of type {model_type}. {reason}{' ' * bool(reason)}{SUPPORTED}"
+    )
 
 
 def load_backbone(settings: ModelSettings) -> StoredBackbone:
@@ -28,58 +31,32 @@ def load_backbone(settings: ModelSettings) -> StoredBackbone:
         from eexit.models.adapters.builtin import load_builtin
 
         return load_builtin(settings)
-    config = find_config(settings.backbone, settings.pretrained)
-    if config.get("model_type") in TEXT_TYPES:
-        from eexit.models.adapters.text import load_text
-
-        return load_text(config["model_type"], settings)
-    if config.get("model_type") in IMAGE_TYPES:
-        from eexit.models.adapters.vision import load_vision
-
-        return load_vision(config["model_type"], settings)
-    if "architecture" in config:
+    checkpoint = without_files(settings) or find_checkpoint(settings)
+    if "architecture" in checkpoint.config and checkpoint.model_type not in FAMILIES:
         from eexit.models.adapters.timm_models import load_timm
 
-        return load_timm(config, settings)
-    kind = config.get("model_type", "unknown")
-    raise EexitError(f"--model.backbone {settings.backbone} is of type {kind}. {SUPPORTED}")
+        return load_timm(checkpoint, settings)
+    from eexit.models.adapters import hub, text, vision
+
+    families = hub.families_of(checkpoint, settings)
+    load = text.load_text if families[0].modality == "text" else vision.load_vision
+    return load(checkpoint, families, settings)
 
 
-def find_config(name: str, pretrained: bool) -> dict[str, Any]:
-    """The model's config.json. For timm, "source" is added: the name that `create_model` takes."""
+def without_files(settings: ModelSettings) -> Checkpoint | None:
+    """A bare family of image models, or one of timm's names. Neither has a config.json to read."""
+    name = str(settings.backbone)
     if Path(name).is_dir():
-        if pretrained:
-            refuse_adapter(name)
-        return read_config(Path(name) / "config.json") | {"source": f"local-dir:{name}"}
-    if name in IMAGE_TYPES and not pretrained:
-        return {"model_type": name}
-    if "/" not in (timm_name := name.removeprefix("timm/")):
+        return None
+    if name in FAMILIES and FAMILIES[name].modality == "image" and not settings.pretrained:
+        return Checkpoint(Source(name), Source(name), {"model_type": name}, has_files=False)
+    if "/" not in (timm_name := name.removeprefix("timm/")) and not settings.revision:
         import timm
 
         if timm.is_model(timm_name):
-            return {"architecture": timm_name.partition(".")[0], "source": timm_name}
-    try:
-        if pretrained:
-            refuse_adapter(name)
-        return read_config(Path(hf_hub_download(name, "config.json"))) | {"source": f"hf-hub:{name}"}
-    except EexitError:
-        raise
-    except (OSError, ValueError) as error:
-        raise EexitError(
-            f"--model.backbone {name} is neither a local folder nor a model that the hub could supply "
-            f"({first_line(error)}). Check the name and the connection. {SUPPORTED}"
-        ) from error
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise EexitError(f"--model.backbone needs a readable {path}: {first_line(error)}") from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+            config = {"architecture": timm_name.partition(".")[0]}
+            return Checkpoint(Source(name), Source(timm_name), config, has_files=False)
+    return None
 
 
 def restore_backbone(
@@ -99,11 +76,15 @@ def restore_backbone(
         return restore_timm(description, weights)
     from eexit.models.adapters.hub import restore_model
 
-    model = restore_model(description, weights, n_blocks)
-    if model.config.model_type in IMAGE_TYPES:
+    family = FAMILIES.get(description.get("family") or description["config"]["model_type"])
+    if family is None:
+        kind = description["config"]["model_type"]
+        raise EexitError(f"The run's backbone is of type {kind}, which this eexit lacks.")
+    model = restore_model(description, family, weights, n_blocks)
+    if family.modality == "image":
         from eexit.models.adapters.vision import VisionBackbone
 
-        return VisionBackbone(model, ImageSpec(**description["image"]), description.get("processor"))
+        return VisionBackbone(model, ImageSpec(**description["image"]), description.get("processor"), family)
     from eexit.models.adapters.text import restore_text
 
-    return restore_text(model, description, tokenizer)
+    return restore_text(model, family, description, tokenizer)

@@ -2,13 +2,10 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError
 from PIL import Image
 from torch import Tensor, nn
 
@@ -27,29 +24,39 @@ class Notes:
 
     warnings: tuple[str, ...] = ()
     trained_labels: tuple[str, ...] = ()
+    revisions: dict[str, str] = field(default_factory=dict)
 
     def add_to(self, network: Any) -> None:
         network.warnings += self.warnings
         network.trained_labels += self.trained_labels
+        network.revisions = {**network.revisions, **self.revisions}
 
 
-def find_file(name: str, file: str) -> Path | None:
-    """A file of a local folder or of a hub model, if it has one."""
-    if Path(name).is_dir():
-        return Path(name, file) if Path(name, file).is_file() else None
-    if try_to_load_from_cache(name, file) is _CACHED_NO_EXIST:  # No wait if the hub is out of reach.
-        return None
-    try:
-        return Path(hf_hub_download(name, file))
-    except EntryNotFoundError:
-        return None
+OTHER_TASKS = {
+    "ForTokenClassification": "a token classifier",
+    "ForQuestionAnswering": "a question answering model",
+    "ForMultipleChoice": "a multiple choice model",
+}
+OTHER_PROBLEMS = {
+    "multi_label_classification": "a multi-label classifier",
+    "regression": "a regression model",
+}
 
 
-def refuse_adapter(name: str) -> None:
-    if found := find_file(name, "adapter_config.json") or next(Path(name).glob("adapter_model.*"), None):
+def check_classifier(name: str, config: Any) -> None:
+    """Refuse a checkpoint that does not give each input one label out of several."""
+    kinds = config.architectures or []
+    found = [what for ending, what in OTHER_TASKS.items() if any(kind.endswith(ending) for kind in kinds)]
+    if config.problem_type in OTHER_PROBLEMS:
+        found.append(OTHER_PROBLEMS[config.problem_type])
+    if config.num_labels < 2:
+        found.append("a regression model, with one output")
+    if found:
+        raise EexitError(f"{name} is {found[0]}. eexit needs a classifier that gives each input one label.")
+    if kinds and not any(kind.endswith(("SequenceClassification", "ImageClassification")) for kind in kinds):
         raise EexitError(
-            f"--model.backbone {name} holds a PEFT adapter such as LoRA ({found.name}), which eexit does not "
-            f"apply. {MERGE_FIRST}"
+            f"{name} is a {kinds[0]}, which has no classifier's head to keep. To train heads on labelled "
+            "rows, use `eexit fit`."
         )
 
 
@@ -57,8 +64,7 @@ def check_weights(name: str, missing: Collection[str], unused: Collection[str]) 
     """Refuse a checkpoint that lacks weights or holds an adapter's, and warn of other weights left over."""
     if adapted := sorted(key for key in unused if re.search(r"(^|\.)(lora_|ia3_|adapters?[._])", key)):
         raise EexitError(
-            f"{name} holds the weights of an adapter such as LoRA ({adapted[0]}), which eexit does not "
-            f"apply. {MERGE_FIRST}"
+            f"{name} holds the weights of an adapter such as LoRA ({adapted[0]}) among its own. {MERGE_FIRST}"
         )
     if missing:
         instead = f" It holds {len(unused)} under other names, such as {min(unused)}." if unused else ""

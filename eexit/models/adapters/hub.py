@@ -1,23 +1,23 @@
-"""What the text and vision adapters for transformers share: loading, storing and pooling."""
+"""Loading a transformers model from a checkpoint or from a run, and finding its family."""
 
-import json
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from eexit.errors import EexitError
-from eexit.models.adapters import IMAGE_TYPES, TEXT_TYPES, first_line, read_config
-from eexit.models.adapters.checkpoints import Notes, check_weights, classifier_notes, find_file
-from eexit.models.adapters.classifiers import LAYOUTS, check_classifier
-from eexit.models.backbone import Hidden, ModelSettings, StoredBackbone
+from eexit.models.adapters import unsupported
+from eexit.models.adapters.checkpoints import Notes, check_classifier, check_weights, classifier_notes
+from eexit.models.adapters.folders import CONFIG, Checkpoint, Source, first_line
+from eexit.models.adapters.merging import merged_checkpoint
+from eexit.models.backbone import ModelSettings
+from eexit.models.families import FAMILIES, Family
 
 LOAD_OPTIONS = {"dtype": torch.float32, "attn_implementation": "sdpa"}
 UNSTORED_SETTINGS = ("auto_map", "quantization_config", "transformers_version", "architectures", "dtype")
@@ -25,67 +25,20 @@ PLAIN_OUTPUTS = {"output_attentions": False, "return_dict": True, "chunk_size_fe
 """Settings that change how a model hands back its results, and none of their values."""
 CLASSIFIER_HEAD = re.compile(r"(classifier|pre_classifier|score)\.")
 NEVER_NEEDED = re.compile(
-    r"^(cls|lm_head|vocab_(transform|layer_norm|projector)|pooler)\."
-    r"|\.(position_ids|token_type_ids|mask_token|masked_bias|inv_freq|attn\.bias|attention\.bias)$"
+    r"^(cls|lm_head|vocab_(transform|layer_norm|projector)|pooler|head|decoder|embed_out|\w+_predictions)\."
+    r"|^(text_model|text_projection|visual_projection)\.|^logit_(scale|bias)$"
+    r"|\.(position_ids|token_type_ids|mask_token|masked_bias|inv_freq|relative_position_index|attn\.bias|attention\.bias)$"
 )
-"""The heads of pretraining, and constants that older releases of transformers saved with the weights."""
+"""The heads of pretraining, text towers, and constants that older releases saved with the weights."""
 
 
-class TransformersBackbone(StoredBackbone):
-    """Features are the summary token joined with the mean token, after the model's final norm.
+def base_of(model: Any) -> Any:
+    """The bare model inside a classifier. CLIP's and SigLIP's is their image tower."""
+    return getattr(model, "vision_model", model.base_model)
 
-    `whole` is a bare model, or a classifier whose head is kept.
-    """
 
-    def __init__(self, whole: Any, blocks: nn.ModuleList, final_norm: nn.Module | None = None) -> None:
-        super().__init__()
-        model = whole.base_model
-        # A tuple keeps these out of the module tree, where they would be stored and trained a second time.
-        self.aside = (final_norm, getattr(model, "pooler", None))
-        self.stages = tuple(blocks)
-        self.model, self.n_blocks, self.token_width = whole, len(blocks), model.config.hidden_size
-        if not self.has_head:
-            model.pooler = None
-
-    @property
-    def base(self) -> Any:
-        return self.model.base_model
-
-    @property
-    def has_head(self) -> bool:
-        return self.base is not self.model
-
-    def output_layer(self) -> nn.Linear | None:
-        layout = LAYOUTS[self.model.config.model_type]
-        return self.model.get_submodule(layout.output) if self.has_head else None
-
-    def head_features(self, hidden: Hidden) -> Tensor:
-        return LAYOUTS[self.model.config.model_type].features(self.model, hidden)
-
-    def last_block(self, hidden: Hidden) -> Hidden:
-        one_token = LAYOUTS[self.model.config.model_type].last_block
-        return Hidden(one_token(self.stages[-1], hidden)) if one_token else super().last_block(hidden)
-
-    def pool(self, index: int, hidden: Hidden) -> Tensor:
-        norm = self.aside[0]
-        return self.summarise(hidden if norm is None else Hidden(norm(hidden.values), hidden.lengths))
-
-    def summarise(self, hidden: Hidden) -> Tensor:
-        return torch.cat([hidden.values[:, 0], hidden.mean()], dim=-1)
-
-    def pretrained_pooler(self) -> nn.Linear | None:
-        return getattr(self.aside[1], "dense", None)
-
-    def describe(self) -> dict[str, Any]:
-        config = json.loads(self.model.config.to_json_string(use_diff=False))
-        kept = {"classifier": True} if self.has_head else {}
-        return {"library": "transformers", "config": plain_settings(config)} | kept
-
-    def stored_weights(self) -> dict[str, Tensor]:
-        """Under the hub's names, which every release of transformers reads; its module names change."""
-        with tempfile.TemporaryDirectory() as folder:
-            save_pretrained(self.model, Path(folder))
-            return safetensors.torch.load((Path(folder) / "model.safetensors").read_bytes())
+def tower(config: Any) -> Any:
+    return getattr(config, "vision_config", config)
 
 
 def save_pretrained(model: Any, folder: Path) -> None:
@@ -135,30 +88,120 @@ def loading(settings: ModelSettings) -> Iterator[None]:
         ) from error
 
 
-def load_model(model_type: str, settings: ModelSettings, causal: bool = False) -> tuple[Any, Notes]:
-    """The bare backbone, the classifier if its head is kept, or if `causal` the language model."""
-    name = str(settings.backbone)
-    bare = name == model_type and not settings.pretrained and not Path(model_type).is_dir()
-    config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class() if bare else config_class.from_pretrained(name)
-    if unknown := [key for key in settings.options if not hasattr(config, key)]:
-        raise EexitError(f"--model.options: a {model_type} model has no setting {unknown[0]!r}.")
-    config = config_class.from_dict(config.to_dict() | settings.options | PLAIN_OUTPUTS)
+MODALITIES = {"input_ids": "text", "pixel_values": "image"}
+
+
+def families_of(checkpoint: Checkpoint, settings: ModelSettings) -> list[Family]:
+    """A listed model's family, or else those whose layout it has. No weights are read."""
+    name, kind = checkpoint.name, checkpoint.model_type
+    if kind in FAMILIES:
+        return [FAMILIES[kind]]
+    if kind not in transformers.CONFIG_MAPPING:
+        remote = (
+            "It needs code of its own, which eexit never runs." if "auto_map" in checkpoint.config else ""
+        )
+        raise unsupported(name, kind, remote)
+    try:
+        with quiet(), torch.device("meta"):
+            model = new_model(transformers.MODEL_MAPPING, read_config(checkpoint, settings))
+    except EexitError:
+        raise
+    except Exception as error:  # The models share no narrower base class.
+        raise unsupported(name, kind) from error
+    if any(part.endswith(".experts") for part, _ in model.named_modules()):
+        raise unsupported(name, kind, "It is a mixture of experts, whose FLOPs eexit cannot count.")
+    modality = MODALITIES.get(model.main_input_name)
+    listed = {id(family): family for family in FAMILIES.values()}.values()
+    found = [family for family in listed if family.modality == modality and family.fits(model)]
+    if not found or model.config.is_encoder_decoder:
+        raise unsupported(name, kind)
+    return found
+
+
+def read_config(checkpoint: Checkpoint, settings: ModelSettings) -> Any:
+    kind = checkpoint.model_type
+    source = (
+        checkpoint.adapter if checkpoint.adapter and checkpoint.adapter.file(CONFIG) else checkpoint.weights
+    )
+    config_class = transformers.CONFIG_MAPPING[kind]
+    if not checkpoint.has_files:
+        return config_class()
+    config = config_class.from_pretrained(source.name, revision=source.revision)
     if (positions := getattr(config, "position_embedding_type", None)) not in (None, "absolute"):
         raise EexitError(
-            f"--model.backbone {name} has position_embedding_type {positions}, "
-            f"and transformers' {model_type} runs absolute positions only."
+            f"--model.backbone {settings.backbone} has position_embedding_type {positions}, "
+            f"and transformers' {kind} runs absolute positions only."
         )
+    return config
+
+
+def with_options(config: Any, options: dict[str, Any]) -> Any:
+    if unknown := [key for key in options if not hasattr(config, key)]:
+        raise EexitError(f"--model.options: a {config.model_type} model has no setting {unknown[0]!r}.")
+    values = config.to_dict() | PLAIN_OUTPUTS
+    if values.get("layer_types") and "num_hidden_layers" in options:
+        kinds, count = values["layer_types"], options["num_hidden_layers"]
+        values["layer_types"] = kinds[:count] if count <= len(kinds) else None
+    return type(config).from_dict(values | options)
+
+
+def load_options(kind: Any) -> dict[str, Any]:
+    """Each family's entry makes its masks for this kind of attention."""
+    return LOAD_OPTIONS if kind._supports_sdpa else LOAD_OPTIONS | {"attn_implementation": "eager"}
+
+
+def new_model(classes: Any, config: Any) -> Any:
+    """With random weights. It goes by transformers' own classes, so no code of a checkpoint's can run."""
+    kind = classes[type(config)]
+    return kind._from_config(config, **load_options(kind))
+
+
+def classes_for(family: Family, classifier: bool) -> Any:
+    if not classifier:
+        return transformers.MODEL_MAPPING
+    if family.modality == "image":
+        return transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+
+def load_model(
+    checkpoint: Checkpoint, family: Family, settings: ModelSettings, causal: bool = False
+) -> tuple[Any, Notes]:
+    """The bare backbone, the classifier if its head is kept, or if `causal` the language model."""
+    name, kept = checkpoint.name, settings.keep_head and not causal
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if causal else classes_for(family, kept)
+    whole, weights, merged = read_config(checkpoint, settings), None, None
+    if checkpoint.adapter and settings.pretrained:
+        merged, weights = merged_checkpoint(checkpoint, whole)
+        whole = merged.config
+    if kept:
+        check_keeps_head(checkpoint, whole)
+    config = with_options(whole if kept else tower(whole), settings.options)
     if not settings.pretrained:
-        builder = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
-        return builder.from_config(config, **LOAD_OPTIONS), Notes()
-    if settings.keep_head:
-        return load_classifier(name, config)
-    model, unused = with_weights(config, name, causal=causal)
-    return model, notes_on(name, config, unused)
+        return new_model(classes, config), Notes(checkpoint.warnings, revisions=checkpoint.revisions)
+    model, unused = with_weights(classes, config, checkpoint.weights if weights is None else weights, name)
+    if causal and getattr(merged, "generation_config", None):
+        model.generation_config = getattr(merged, "generation_config", None)
+    if kept:
+        notes = classifier_notes(name, config.id2label, kept=True)
+        warnings = notes.warnings + check_weights(name, (), unused)
+    else:
+        notes = notes_on(checkpoint, whole, unused)
+        warnings = notes.warnings
+    return model, Notes(warnings + checkpoint.warnings, notes.trained_labels, checkpoint.revisions)
 
 
-def load_classifier(name: str, config: Any) -> tuple[Any, Notes]:
+def is_setfit(source: Source) -> bool:
+    return bool(source.file("config_setfit.json")) or Path(source.name, "model_head.pkl").exists()
+
+
+def check_keeps_head(checkpoint: Checkpoint, config: Any) -> None:
+    name = checkpoint.name
+    if is_setfit(checkpoint.named):
+        raise EexitError(
+            f"{name} is a SetFit model. Its head is a pickle, which can run code, so eexit does not open it. "
+            "To train new heads on its body, use `eexit fit`."
+        )
     check_classifier(name, config)
     if getattr(config, "auto_map", None):
         raise EexitError(f"The config.json of {name} names code of its own, so its head cannot be kept.")
@@ -167,18 +210,14 @@ def load_classifier(name: str, config: Any) -> tuple[Any, Notes]:
             f"{name} was saved by the class {foreign[0]}, which is not transformers' own and may compute "
             "something else. Load it with that class and pass the model in Python, which compares the two."
         )
-    model, unused = with_weights(config, name, classifier=True)
-    notes = classifier_notes(name, config.id2label, kept=True)
-    return model, Notes(notes.warnings + check_weights(name, (), unused), notes.trained_labels)
 
 
-def notes_on(name: str, config: Any, unused: list[str]) -> Notes:
+def notes_on(checkpoint: Checkpoint, config: Any, unused: list[str]) -> Notes:
     """Whether the checkpoint is a trained classifier, and what else in it the backbone leaves aside."""
-    setfit = find_file(name, "config_setfit.json")
-    head = [key for key in unused if CLASSIFIER_HEAD.match(key)]
+    name, head = checkpoint.name, [key for key in unused if CLASSIFIER_HEAD.match(key)]
     notes = Notes()
-    if setfit or Path(name, "model_head.pkl").exists():
-        notes = classifier_notes(name, read_config(setfit).get("labels") if setfit else None)
+    if is_setfit(checkpoint.named):
+        notes = classifier_notes(name, checkpoint.named.read("config_setfit.json").get("labels"))
     elif head or any(kind.endswith("Classification") for kind in config.architectures or ()):
         notes = classifier_notes(name, config.id2label)
     warnings = notes.warnings + check_weights(name, (), set(unused) - set(head))
@@ -190,17 +229,23 @@ def notes_on(name: str, config: Any, unused: list[str]) -> Notes:
     return Notes(warnings, notes.trained_labels)
 
 
-def restore_model(description: dict[str, Any], weights: dict[str, Tensor], n_blocks: int | None) -> Any:
+def restore_model(
+    description: dict[str, Any], family: Family, weights: dict[str, Tensor], n_blocks: int | None
+) -> Any:
     settings = plain_settings(description["config"])
-    if settings["model_type"] not in TEXT_TYPES + IMAGE_TYPES:
-        raise EexitError(f"The run's backbone is of type {settings['model_type']}, which this eexit lacks.")
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        raise EexitError(
+            f"The run's backbone is of type {settings['model_type']}, which transformers lacks here."
+        )
     config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-    config.num_hidden_layers = n_blocks or config.num_hidden_layers
-    needed = {
-        name: value.clone() for name, value in weights.items() if block_of(name) < config.num_hidden_layers
-    }
+    if n_blocks and isinstance(family.blocks, str):
+        tower(config).num_hidden_layers = n_blocks
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:n_blocks]
+        weights = {name: value for name, value in weights.items() if block_of(name) < n_blocks}
+    needed = {name: value.clone() for name, value in weights.items()}
     with quiet():
-        return with_weights(config, None, needed, classifier="classifier" in description)[0]
+        return with_weights(classes_for(family, "classifier" in description), config, needed, "The run")[0]
 
 
 def block_of(weight_name: str) -> int:
@@ -209,36 +254,30 @@ def block_of(weight_name: str) -> int:
 
 
 def with_weights(
-    config: Any,
-    name: str | None,
-    weights: dict[str, Tensor] | None = None,
-    causal: bool = False,
-    classifier: bool = False,
+    classes: Any, config: Any, weights: Source | dict[str, Tensor], name: str
 ) -> tuple[Any, list[str]]:
     """The model, and the names of the checkpoint's weights that it has no place for."""
-    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING if causal else transformers.MODEL_MAPPING
-    if classifier and config.model_type in IMAGE_TYPES:
-        classes = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    elif classifier:
-        classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-    model, report = classes[type(config)].from_pretrained(
-        name,
+    kind, source = classes[type(config)], weights if isinstance(weights, Source) else None
+    model, report = kind.from_pretrained(
+        source and source.name,
+        revision=source and source.revision,
         config=config,
-        state_dict=weights,
+        state_dict=None if source else weights,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        **LOAD_OPTIONS,
+        **load_options(kind),
     )
     if report["mismatched_keys"]:
         key, saved, wanted = min(report["mismatched_keys"])
         raise EexitError(
-            f"{name or 'The run'} holds {key} of shape {list(saved)}, and its configuration, "
+            f"{name} holds {key} of shape {list(saved)}, and its configuration, "
             f"with any --model.options, asks for {list(wanted)}."
         )
     prefix = f"{model.base_model_prefix}."
     unused = [key for key in report["unexpected_keys"] if not NEVER_NEEDED.search(key.removeprefix(prefix))]
-    if needed := [key for key in report["missing_keys"] if not key.startswith("pooler.")]:
-        check_weights(name or "The run", needed, unused)
+    is_bare = base_of(model) is model
+    if needed := [key for key in report["missing_keys"] if not (is_bare and key.startswith("pooler."))]:
+        check_weights(name, needed, unused)
     if report["missing_keys"]:
         model.pooler = None
     return model, unused

@@ -19,8 +19,8 @@ from eexit.errors import EexitError
 from eexit.files import moved_by_content
 from eexit.inputs import probe_inputs
 from eexit.models.adapters import load_backbone
+from eexit.models.attach import agree
 from eexit.models.backbone import Batch, ModelSettings
-from eexit.models.model import agree
 
 VIT_ARGUMENTS = {
     "img_size": lambda model: list(model.patch_embed.img_size),
@@ -39,7 +39,7 @@ def checkpoint_of(model: Any, tokenizer: Any, cache: str | Path | None) -> str:
     """A name as it is, or a folder in the cache with a copy of a loaded model. The model is not changed."""
     if isinstance(model, str | os.PathLike):
         if tokenizer is not None:
-            raise EexitError(f"`tokenizer` is for a loaded model. {model} is read with its own.")
+            raise EexitError(f"`tokenizer` for {model} must be a hub name or a folder.")
         return os.fspath(model)
     if not (hasattr(model, "save_pretrained") or hasattr(model, "pretrained_cfg")):
         raise EexitError(
@@ -83,9 +83,12 @@ def logits_of(model: Any, batch: Batch) -> Tensor:
 def save_transformers(model: Any, tokenizer: Any, folder: Path) -> None:
     import transformers
 
-    from eexit.models.adapters.checkpoints import find_file
+    from eexit.models.adapters.folders import Source
     from eexit.models.adapters.hub import quiet, save_pretrained
 
+    if hasattr(model, "merge_and_unload"):  # A PEFT model would save its adapter alone.
+        model = copy.deepcopy(model).merge_and_unload()
+        model.config.architectures = [type(model).__name__]
     save_pretrained(model, folder)
     config, kinds = copy.deepcopy(model.config), [kind.__name__ for kind in type(model).__mro__]
     if stock := [name for name in kinds if name.endswith("Classification") and hasattr(transformers, name)]:
@@ -94,7 +97,7 @@ def save_transformers(model: Any, tokenizer: Any, folder: Path) -> None:
         config.save_pretrained(folder)  # A bare backbone from a trained classifier still says so.
     if model.name_or_path:
         with suppress(OSError, ValueError):
-            if setfit := find_file(model.name_or_path, "config_setfit.json"):
+            if setfit := Source(model.name_or_path).file("config_setfit.json"):
                 shutil.copy(setfit, folder)
         if Path(model.name_or_path, "model_head.pkl").exists():
             (folder / "model_head.pkl").touch()

@@ -1,4 +1,4 @@
-"""Text encoders from transformers, and their tokenizers, checked against the checkpoint's own."""
+"""Text models from transformers, and their tokenizers, checked against the checkpoint's own."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +7,15 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer
-from torch import Tensor, nn
+from torch import Tensor
 
 from eexit.errors import EexitError
-from eexit.models.adapters import hub, read_config
-from eexit.models.adapters.checkpoints import Notes, find_file
-from eexit.models.adapters.classifiers import last_token
+from eexit.models.adapters import hub
+from eexit.models.adapters.checkpoints import Notes
+from eexit.models.adapters.folders import CONFIG, PREPROCESSING_FILES, Checkpoint, Source
+from eexit.models.adapters.stepped import TransformersBackbone, adapted
 from eexit.models.backbone import Batch, Hidden, ModelSettings, as_batch
+from eexit.models.families import Family
 from eexit.preprocessing import CHARACTERS_PER_TOKEN, TextPreprocessor, TextSpec, described
 
 SAMPLE = "The Oak's café sold 1,234 figs,  didn't it?\nYes: 北京 and the cat. "
@@ -24,14 +26,23 @@ OVERRIDES = {
     "add_prefix_space": ("pre_tokenizer", "add_prefix_space"),
 }
 """Settings in tokenizer_config.json that transformers puts before a step's setting in tokenizer.json."""
+SENTENCEPIECE_FILES = ("tokenizer.model", "spm.model", "spiece.model", "sentencepiece.bpe.model")
 
 
-def load_tokenizer(name: str, config: Any, as_library: bool = False) -> tuple[Any, Notes]:
+def load_tokenizer(checkpoint: Checkpoint, config: Any, as_library: bool = False) -> tuple[Any, Notes]:
     """transformers' tokenizer, with the steps that the checkpoint's tokenizer.json gives, if it has one.
 
     With `as_library` it keeps the steps that transformers gives it, as a pipeline does.
     """
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    name, source = checkpoint.name, checkpoint.preprocessing or checkpoint.named
+    if Path(source.name).is_dir() and not source.has_any(PREPROCESSING_FILES + SENTENCEPIECE_FILES):
+        raise no_tokenizer(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        source.name,
+        revision=source.revision,
+        trust_remote_code=False,
+        **({} if source.file(CONFIG) else {"config": config}),
+    )
     if not isinstance(tokenizer, transformers.TokenizersBackend):
         raise EexitError(
             f"--model.backbone {name} has a {type(tokenizer).__name__}, which runs only as Python code. "
@@ -40,13 +51,13 @@ def load_tokenizer(name: str, config: Any, as_library: bool = False) -> tuple[An
     warnings: list[str] = []
     if as_library:
         without_dropout(tokenizer.backend_tokenizer)
-    elif find_file(name, "tokenizer.json"):
+    elif source.file("tokenizer.json"):
         # A model's own tokenizer class takes the file's vocabulary, and puts its usual steps around it.
         usual = tokenizer
-        tokenizer = transformers.TokenizersBackend.from_pretrained(name)
+        tokenizer = transformers.TokenizersBackend.from_pretrained(source.name, revision=source.revision)
         if tokenizer.eos_token is None and usual.eos_token in tokenizer.get_vocab():
             tokenizer.eos_token = usual.eos_token
-        warnings += apply_overrides(tokenizer.backend_tokenizer, name)
+        warnings += apply_overrides(tokenizer.backend_tokenizer, source)
         without_dropout(tokenizer.backend_tokenizer)
         if tokenizer(SAMPLE.strip()).input_ids != usual(SAMPLE.strip()).input_ids:
             warnings.append(
@@ -57,10 +68,9 @@ def load_tokenizer(name: str, config: Any, as_library: bool = False) -> tuple[An
     return tokenizer, Notes(tuple(warnings))
 
 
-def apply_overrides(tokenizer: Tokenizer, name: str) -> list[str]:
+def apply_overrides(tokenizer: Tokenizer, source: Source) -> list[str]:
     """Apply what tokenizer_config.json sets against tokenizer.json, and return a warning for each."""
-    path = find_file(name, "tokenizer_config.json")
-    stated = read_config(path) if path else {}
+    stated = source.read("tokenizer_config.json")
     warnings = []
     for key, (part, setting) in OVERRIDES.items():
         step = getattr(tokenizer, part)
@@ -68,8 +78,8 @@ def apply_overrides(tokenizer: Tokenizer, name: str) -> list[str]:
         if value is not None and getattr(step, setting, value) != value:
             if getattr(step, setting) is not None:
                 warnings.append(
-                    f"The tokenizer_config.json of {name} sets {key} to {value}, and its tokenizer.json says "
-                    "otherwise. eexit follows tokenizer_config.json, as transformers does."
+                    f"The tokenizer_config.json of {source} sets {key} to {value}, and its tokenizer.json "
+                    "says otherwise. eexit follows tokenizer_config.json, as transformers does."
                 )
             setattr(step, setting, value)
     return warnings
@@ -81,13 +91,17 @@ def without_dropout(tokenizer: Tokenizer) -> None:
         tokenizer.model.dropout = None
 
 
+def no_tokenizer(name: str) -> EexitError:
+    return EexitError(
+        f"--model.backbone {name} has no tokenizer that fits its model. Save the tokenizer into the same "
+        "folder, or name it with --model.tokenizer."
+    )
+
+
 def check_fit(tokenizer: Any, config: Any, name: str) -> None:
     # Without tokenizer files, transformers makes one that maps every word to "unknown".
     if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise EexitError(
-            f"--model.backbone {name} has no tokenizer that fits its model. "
-            "Save the tokenizer into the same folder."
-        )
+        raise no_tokenizer(name)
     if (needed := max(tokenizer.get_vocab().values()) + 1) > config.vocab_size:
         raise EexitError(
             f"--model.backbone {name} has a tokenizer of {needed} tokens, and embeddings for only "
@@ -131,13 +145,13 @@ def other_tokens(name: str) -> EexitError:
 SHORTEST_LIMIT = 8
 
 
-class TextBackbone(hub.TransformersBackbone):
+class TextBackbone(TransformersBackbone):
     modality = "text"
 
-    def __init__(
-        self, model: Any, preprocessor: TextPreprocessor, blocks: nn.ModuleList, norm: nn.Module | None = None
-    ) -> None:
-        super().__init__(model, blocks, norm)
+    def __init__(self, model: Any, preprocessor: TextPreprocessor, family: Family | None = None) -> None:
+        super().__init__(model, family)
+        if self.family.generation:
+            model.config.use_cache = False
         self.preprocessor = preprocessor
         self.has_segments = getattr(model.config, "type_vocab_size", 1) > 1
 
@@ -157,9 +171,12 @@ class TextBackbone(hub.TransformersBackbone):
         names = ("input_ids", "token_type_ids") if self.has_segments else ("input_ids",)
         return {name: batch[name] for name in names}
 
+    def embed(self, batch: Batch) -> Hidden:
+        return as_hidden(self.family.embed(self.base, self.tokens(batch)), batch)
+
     def forward(self, batch: Batch) -> Tensor:
         output = self.base(**self.tokens(batch), attention_mask=batch["attention_mask"])
-        return self.summarise(as_hidden(output.last_hidden_state, batch))
+        return self.family.summary(as_hidden(output.last_hidden_state, batch))
 
     def library_batch(self, inputs: Sequence[Any]) -> Batch:
         """Each text is tokenised whole, and only then cut, as transformers does it."""
@@ -167,6 +184,10 @@ class TextBackbone(hub.TransformersBackbone):
         return as_batch(self.preprocessor([self.preprocessor.not_empty(each) for each in encodings]))
 
     def classify(self, batch: Batch) -> Tensor:
+        """Without a padding token, transformers' causal classifiers take one row at a time."""
+        if self.family.generation and self.model.config.pad_token_id is None:
+            rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
+            return torch.cat([self.model(ids[real.bool()][None]).logits for ids, real in rows])
         return self.model(**self.tokens(batch), attention_mask=batch["attention_mask"]).logits
 
     def tokenizer_json(self) -> str:
@@ -181,66 +202,25 @@ def as_hidden(values: Tensor, batch: Batch) -> Hidden:
     return Hidden(values, batch["attention_mask"].sum(1).cpu())
 
 
-class Encoder(TextBackbone):
-    def __init__(self, model: Any, preprocessor: TextPreprocessor) -> None:
-        base = model.base_model
-        stack = base.transformer if model.config.model_type == "distilbert" else base.encoder
-        super().__init__(model, preprocessor, stack.layer)
-
-    def embed(self, batch: Batch) -> Hidden:
-        return as_hidden(self.base.embeddings(**self.tokens(batch)), batch)
-
-    def block(self, index: int, hidden: Hidden) -> Tensor:
-        # A boolean mask is right under SDPA, which loading fixes.
-        mask = hidden.mask
-        return self.stages[index](hidden.values, None if mask is None else mask[:, None, None])
-
-
-class Gpt2(TextBackbone):
-    """Padding is on the right and attention is causal, so no real token sees it and no mask is needed."""
-
-    def __init__(self, model: Any, preprocessor: TextPreprocessor) -> None:
-        model.config.use_cache = False
-        super().__init__(model, preprocessor, model.base_model.h, model.base_model.ln_f)
-
-    def embed(self, batch: Batch) -> Hidden:
-        ids = batch["input_ids"]
-        positions = torch.arange(ids.shape[1], device=ids.device)
-        return as_hidden(self.base.drop(self.base.wte(ids) + self.base.wpe(positions)), batch)
-
-    def block(self, index: int, hidden: Hidden) -> Tensor:
-        return self.stages[index](hidden.values)
-
-    def summarise(self, hidden: Hidden) -> Tensor:
-        return torch.cat([last_token(hidden.values, hidden.lengths), hidden.mean()], dim=-1)
-
-    def classify(self, batch: Batch) -> Tensor:
-        """Without a padding token, transformers takes one row at a time."""
-        if self.model.config.pad_token_id is not None:
-            return super().classify(batch)
-        rows = zip(batch["input_ids"], batch["attention_mask"], strict=True)
-        return torch.cat([self.model(ids[real.bool()][None]).logits for ids, real in rows])
-
-
-def adapt(model: Any, preprocessor: TextPreprocessor) -> TextBackbone:
-    return (Gpt2 if model.config.model_type == "gpt2" else Encoder)(model, preprocessor)
-
-
-def load_text(model_type: str, settings: ModelSettings) -> TextBackbone:
-    name = str(settings.backbone)
+def load_text(checkpoint: Checkpoint, families: list[Family], settings: ModelSettings) -> TextBackbone:
+    name = checkpoint.name
     with hub.loading(settings):
-        model, model_notes = hub.load_model(model_type, settings)
-        tokenizer, tokenizer_notes = load_tokenizer(name, model.config, as_library=settings.keep_head)
-        spec = TextSpec(
-            max_length=max_length(model.config, settings.max_length, tokenizer.model_max_length),
-            pad_id=getattr(model.config, "pad_token_id", None) or 0,
-            separator=tokenizer.eos_token if model_type == "gpt2" and not settings.keep_head else None,
-            truncation_side=tokenizer.truncation_side,
-            compare_pairs=settings.keep_head,
-        )
-        preprocessor = TextPreprocessor(stored_copy(tokenizer), spec)
-        check_tokens(preprocessor, tokenizer, name)
-        backbone = adapt(model, preprocessor)
+        model, model_notes = hub.load_model(checkpoint, families[0], settings)
+        tokenizer, tokenizer_notes = load_tokenizer(checkpoint, model.config, as_library=settings.keep_head)
+        length = max_length(model.base_model, settings.max_length, tokenizer.model_max_length)
+
+        def build(family: Family) -> TextBackbone:
+            spec = TextSpec(
+                max_length=length,
+                pad_id=getattr(model.config, "pad_token_id", None) or 0,
+                separator=tokenizer.eos_token if family.generation and not settings.keep_head else None,
+                truncation_side=tokenizer.truncation_side,
+                compare_pairs=settings.keep_head,
+            )
+            return TextBackbone(model, TextPreprocessor(stored_copy(tokenizer), spec), family)
+
+        backbone = adapted(model, families, build, name)
+        check_tokens(backbone.preprocessor, tokenizer, name)
         if settings.keep_head:
             backbone.has_segments &= "token_type_ids" in tokenizer(SAMPLE)
             check_classifier_inputs(backbone, tokenizer, name)
@@ -260,18 +240,18 @@ def check_classifier_inputs(backbone: TextBackbone, tokenizer: Any, name: str) -
                 raise other_tokens(name)
 
 
-def max_length(config: Any, wanted: int | None, tokenizer_limit: float) -> int:
-    # RoBERTa numbers its positions from just after the padding id.
-    limit = config.max_position_embeddings - (
-        config.pad_token_id + 1 if "roberta" in config.model_type else 0
-    )
+def max_length(base: Any, wanted: int | None, tokenizer_limit: float) -> int:
+    # RoBERTa and MPNet number their positions from just after the padding id.
+    table = getattr(getattr(base, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    limit = base.config.max_position_embeddings - (0 if padding is None else padding + 1)
     if wanted is not None and not SHORTEST_LIMIT <= wanted <= limit:
         raise EexitError(f"--model.max_length must be from {SHORTEST_LIMIT} to {limit} here; got {wanted}.")
     return wanted or int(min(limit, max(tokenizer_limit, SHORTEST_LIMIT)))
 
 
-def restore_text(model: Any, description: dict[str, Any], tokenizer: Path) -> TextBackbone:
+def restore_text(model: Any, family: Family, description: dict[str, Any], tokenizer: Path) -> TextBackbone:
     preprocessor = TextPreprocessor(Tokenizer.from_file(str(tokenizer)), TextSpec(**description["text"]))
-    backbone = adapt(model, preprocessor)
+    backbone = TextBackbone(model, preprocessor, family)
     backbone.has_segments = description.get("segments", backbone.has_segments)
     return backbone

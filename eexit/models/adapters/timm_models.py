@@ -11,12 +11,14 @@ import numpy as np
 import safetensors
 import timm
 import torch
+from huggingface_hub import try_to_load_from_cache
 from PIL import Image
 from torch import Tensor, nn
 
 from eexit.errors import EexitError
-from eexit.models.adapters import SUPPORTED, first_line
+from eexit.models.adapters import SUPPORTED
 from eexit.models.adapters.checkpoints import (
+    MERGE_FIRST,
     ImageBackbone,
     Notes,
     check_channels,
@@ -25,8 +27,9 @@ from eexit.models.adapters.checkpoints import (
     classifier_notes,
     height_and_width,
 )
-from eexit.models.adapters.classifiers import attend
+from eexit.models.adapters.folders import WEIGHT_FILES, Checkpoint, first_line
 from eexit.models.backbone import Batch, Hidden, ModelSettings
+from eexit.models.families.layout import attend
 from eexit.preprocessing import ImageSpec, described
 
 WRAPPER_PREFIX = "timm_model."
@@ -200,8 +203,26 @@ def load_reports(kind: type[nn.Module]) -> Iterator[list[Any]]:
         hook.remove()
 
 
-def load_timm(config: dict[str, Any], settings: ModelSettings) -> TimmBackbone:
-    name = str(settings.backbone)
+def source_of(checkpoint: Checkpoint) -> str:
+    """The name that `create_model` takes."""
+    source = checkpoint.weights
+    if checkpoint.adapter:
+        raise EexitError(f"{checkpoint.name} holds a PEFT adapter for a timm model. {MERGE_FIRST}")
+    if not checkpoint.has_files:
+        return source.name
+    return f"hf-hub:{source}@{source.revision}" if source.revision else f"local-dir:{source}"
+
+
+def revisions_of(checkpoint: Checkpoint, model: Any) -> dict[str, str]:
+    """For one of its own names, timm picks the repository. The hub's cache tells which commit it read."""
+    if checkpoint.has_files or not (repository := model.pretrained_cfg.get("hf_hub_id")):
+        return checkpoint.revisions
+    files = (try_to_load_from_cache(repository, file) for file in WEIGHT_FILES)
+    return next(({repository: Path(file).parent.name} for file in files if isinstance(file, str)), {})
+
+
+def load_timm(checkpoint: Checkpoint, settings: ModelSettings) -> TimmBackbone:
+    name, config = checkpoint.name, checkpoint.config
     architecture = config["architecture"]
     options = (config.get("model_args") or {}) | settings.options
     adapter = adapter_of(architecture)
@@ -209,7 +230,11 @@ def load_timm(config: dict[str, Any], settings: ModelSettings) -> TimmBackbone:
         options["img_size"] = settings.image_size
     with load_reports(adapter.upstream) as reports:
         model = create(
-            config["source"], architecture, settings.pretrained, options, None if settings.keep_head else 0
+            source_of(checkpoint),
+            architecture,
+            settings.pretrained,
+            options,
+            None if settings.keep_head else 0,
         )
     data = timm.data.resolve_model_data_config(model)
     height, width = height_and_width(settings.image_size or data["input_size"][1:])
@@ -229,6 +254,8 @@ def load_timm(config: dict[str, Any], settings: ModelSettings) -> TimmBackbone:
         classifier_notes(name, kept_labels(name, model, labels), kept=True).add_to(backbone)
     elif settings.pretrained and model.pretrained_cfg.get("num_classes"):
         classifier_notes(name, labels).add_to(backbone)
+    if settings.pretrained:
+        backbone.revisions = revisions_of(checkpoint, model)
     for report in reports:
         Notes(check_weights(name, report.missing_keys, report.unexpected_keys)).add_to(backbone)
     return backbone

@@ -146,7 +146,7 @@ __all__ = ["Decoder", "ExitDecoder", "load_decoder"]
 
 
 def load_decoder(settings: ModelSettings) -> Decoder:
-    """A GPT-2, GPT-NeoX or Llama model in eval mode, checked against transformers' own forward pass."""
-    from eexit.models.decoders.families import load_checked
+    """A causal model in eval mode, checked against transformers' own forward pass."""
+    from eexit.models.decoders.stock import load_checked
 
     return load_checked(settings)

@@ -1,6 +1,6 @@
 """A decoder-only transformer, written once for every family: its shape, its block and the whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple, cast
 
@@ -41,7 +41,11 @@ class Architecture(BaseModel):
     parallel: bool = False
     """Whether the MLP reads the block's input, and not the result of attention."""
     attention_bias: bool = True
+    output_bias: bool | None = None
+    """Of attention's last projection; by default as `attention_bias`."""
     mlp_bias: bool = True
+    head_norms: bool = False
+    """Whether each head's queries and keys are normalised."""
     tied: bool
     frequencies: tuple[float, ...] = ()
     """Of the rotary positions. With none, positions are learned."""
@@ -102,7 +106,10 @@ class Block(nn.Module):
         self.attention_norm, self.mlp_norm = make_norm(shape), make_norm(shape)
         self.query = nn.Linear(shape.width, attended, shape.attention_bias)
         self.key_value = nn.Linear(shape.width, 2 * keyed, shape.attention_bias)
-        self.output = nn.Linear(attended, shape.width, shape.attention_bias)
+        self.query_norm = nn.RMSNorm(shape.head_width, shape.epsilon) if shape.head_norms else None
+        self.key_norm = nn.RMSNorm(shape.head_width, shape.epsilon) if shape.head_norms else None
+        output_bias = shape.attention_bias if shape.output_bias is None else shape.output_bias
+        self.output = nn.Linear(attended, shape.width, output_bias)
         self.up = nn.Linear(shape.width, shape.inner * (1 + shape.gated), shape.mlp_bias)
         self.down = nn.Linear(shape.inner, shape.width, shape.mlp_bias)
 
@@ -112,10 +119,12 @@ class Block(nn.Module):
     def project(self, hidden: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor, Tensor]:
         normed = self.attention_norm(hidden)
         queries = self.split(self.query(normed))
+        queries = queries if self.query_norm is None else self.query_norm(queries)
         return rotation(queries) if rotation else queries, *self.keys_and_values(normed, rotation)
 
     def keys_and_values(self, normed: Tensor, rotation: Rotation | None) -> tuple[Tensor, Tensor]:
         keys, values = self.split(self.key_value(normed)).chunk(2, dim=1)
+        keys = keys if self.key_norm is None else self.key_norm(keys)
         return rotation(keys) if rotation else keys, values
 
     def split(self, joined: Tensor) -> Tensor:
@@ -148,11 +157,12 @@ class Decoder(nn.Module):
     """Token ids are [rows, tokens], padded on the right. Attention is causal, so padding needs no mask.
 
     Positions are [tokens] or [rows, tokens]. `config` is the model's configuration in transformers.
-    `warnings` and `trained_labels` are as in `Backbone`.
+    `warnings`, `trained_labels` and `revisions` are as in `Backbone`.
     """
 
     warnings: tuple[str, ...] = ()
     trained_labels: tuple[str, ...] = ()
+    revisions: Mapping[str, str] = {}
 
     def __init__(
         self, shape: Architecture, weights: dict[str, Tensor], tokenizer: Tokenizer, config: dict[str, Any]
@@ -194,11 +204,15 @@ class Decoder(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         """Logits [rows, tokens, vocabulary]."""
+        return self.head(self.states(ids))
+
+    def states(self, ids: Tensor) -> Tensor:
+        """What the head reads: [rows, tokens, width]."""
         positions = torch.arange(ids.shape[1], device=ids.device)
         hidden = self.embed(ids, positions)
         for index in range(self.n_blocks):
             hidden = self.block(index, hidden, positions)
-        return self.head(self.norm(hidden))
+        return self.norm(hidden)
 
     def block_flops(self, attended: Any = 0) -> Any:
         """Of one block for a token that attends to so many tokens, itself included: a number or a tensor."""

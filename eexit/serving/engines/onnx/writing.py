@@ -19,8 +19,8 @@ from eexit.inputs import probe_inputs
 from eexit.methods.base import Rule, State
 from eexit.methods.routing import route
 from eexit.models import Hidden, MultiExitModel
+from eexit.models.attach import agree
 from eexit.models.backbone import StoredBackbone
-from eexit.models.model import agree
 from eexit.models.storage import probe_logits
 from eexit.preprocessing import Arrays
 from eexit.run.certificate import START, TOKENIZER

@@ -1,0 +1,101 @@
+"""A checkpoint's PEFT adapter, merged into its base model."""
+
+import warnings
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor
+
+from eexit.errors import EexitError
+from eexit.models.adapters.folders import CONFIG, Checkpoint, Source
+
+PREFIX = "base_model.model."
+TASK_CLASSES = {
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+    "FEATURE_EXTRACTION": "MODEL_MAPPING",
+}
+OUTPUT_LAYERS = ("classifier.weight", "classifier.out_proj.weight", "classifier.1.weight", "score.weight")
+WITHOUT_ADAPTER = {"subfolder": "no adapter"}
+"""Where transformers is to look for an adapter. It would otherwise attach one that lies beside the base."""
+
+
+def merged_checkpoint(checkpoint: Checkpoint, config: Any) -> tuple[Any, dict[str, Tensor]]:
+    """The merged model, and those of its weights that the base or the adapter supplied."""
+    import peft
+
+    source = checkpoint.adapter
+    assert source is not None
+    saved = adapter_weights(source)
+    settings = peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
+    if settings.is_prompt_learning:
+        raise EexitError(
+            f"{source} holds a PEFT adapter of type {settings.peft_type.value}, which adds tokens to the "
+            "input. eexit needs one that can be merged into the weights, such as LoRA."
+        )
+    kind = trained_class(settings, config, source)
+    head = next((saved[PREFIX + name] for name in OUTPUT_LAYERS if PREFIX + name in saved), None)
+    if head is None and str(getattr(settings.task_type, "value", settings.task_type)) == "SEQ_CLS":
+        settings.task_type = settings.modules_to_save = None  # The base's own head stays.
+    elif head is not None and len(head) != config.num_labels:
+        config.num_labels = len(head)
+    model, absent = load_base(kind, config, checkpoint.weights, saved)
+    with warnings.catch_warnings(action="ignore"):
+        adapted = peft.get_peft_model(model, settings)
+        found = adapted.load_adapter(source.name, "default", revision=source.revision, torch_device="cpu")
+        if wrong := [*found.unexpected_keys, *found.missing_keys]:
+            raise EexitError(
+                f"The PEFT adapter in {source} does not fit its base model {checkpoint.weights}: "
+                f"{min(wrong)} is in one and not in the other."
+            )
+        model = adapted.merge_and_unload(safe_merge=True)
+    model.config.architectures = [kind.__name__]
+    absent -= {name.removeprefix(PREFIX) for name in saved}
+    return model, {name: value for name, value in model.state_dict().items() if name not in absent}
+
+
+def adapter_weights(source: Source) -> dict[str, Tensor]:
+    if file := source.file("adapter_model.safetensors"):
+        return safetensors.torch.load_file(file)
+    if file := source.file("adapter_model.bin"):
+        return torch.load(file, "cpu", weights_only=True)
+    raise EexitError(f"The PEFT adapter in {source} lacks its adapter_model.safetensors.")
+
+
+def trained_class(settings: Any, config: Any, source: Source) -> Any:
+    """The class of transformers in which the adapter was trained. Its weights are named after that one's."""
+    task = getattr(settings.task_type, "value", settings.task_type)
+    if task in TASK_CLASSES:
+        return getattr(transformers, TASK_CLASSES[task])[type(config)]
+    names = [(settings.auto_mapping or {}).get("base_model_class"), *(config.architectures or ())]
+    for name in filter(None, names):
+        kind = getattr(transformers, name, None)
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+            return kind
+    if task:
+        raise EexitError(f"The PEFT adapter in {source} is for the task {task}, which eexit does not read.")
+    return transformers.MODEL_MAPPING[type(config)]
+
+
+def load_base(kind: Any, config: Any, base: Source, saved: dict[str, Tensor]) -> tuple[Any, set[str]]:
+    """The base model, with room for tokens that were added, and the names of its weights that are random."""
+    config.vocab_size = base.read(CONFIG).get("vocab_size", getattr(config, "vocab_size", None))
+    model, report = kind.from_pretrained(
+        base.name,
+        revision=base.revision,
+        config=config,
+        dtype=torch.float32,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        adapter_kwargs=WITHOUT_ADAPTER,
+    )
+    if model.main_input_name == "input_ids":
+        table = next(name for name, part in model.named_modules() if part is model.get_input_embeddings())
+        for name in ("weight", "base_layer.weight"):
+            if (rows := saved.get(f"{PREFIX}{table}.{name}")) is not None and len(rows) != config.vocab_size:
+                model.resize_token_embeddings(len(rows), mean_resizing=False)
+    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
