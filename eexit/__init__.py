@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from eexit.models.backbone import Backbone as Backbone
     from eexit.models.backbone import Hidden as Hidden
     from eexit.models.backbone import ModelSettings as ModelSettings
+    from eexit.models.backbone import PreparedBackbone as PreparedBackbone
     from eexit.pac_bayes.job import BoundSettings as BoundSettings
     from eexit.pac_bayes.job import bound as bound
     from eexit.pipeline.certify import certify_logits as certify_logits
@@ -34,6 +35,9 @@ if TYPE_CHECKING:
     from eexit.pipeline.fit import fit as fit
     from eexit.pipeline.fit import fit_language_model as fit_language_model
     from eexit.pipeline.fit import speedup as speedup
+    from eexit.preprocessing import ImageSpec as ImageSpec
+    from eexit.preprocessing import TextPreprocessor as TextPreprocessor
+    from eexit.preprocessing import TextSpec as TextSpec
     from eexit.records import Claim as Claim
     from eexit.records import Metrics as Metrics
     from eexit.run.certificate import Certificate as Certificate
@@ -62,6 +66,7 @@ HOMES = {
     "GenerationCalibration": "eexit.generation.settings",
     "GenerationSettings": "eexit.generation.settings",
     "Hidden": "eexit.models.backbone",
+    "ImageSpec": "eexit.preprocessing",
     "LanguageModel": "eexit.tasks.language.serving",
     "LanguageTrainingSettings": "eexit.training.settings",
     "Method": "eexit.methods.method",
@@ -70,8 +75,11 @@ HOMES = {
     "ModelSettings": "eexit.models.backbone",
     "Prediction": "eexit.serving.rows",
     "Predictor": "eexit.serving.predictor",
+    "PreparedBackbone": "eexit.models.backbone",
     "Rule": "eexit.methods.base",
     "Run": "eexit.run.folder",
+    "TextPreprocessor": "eexit.preprocessing",
+    "TextSpec": "eexit.preprocessing",
     "TrainingSettings": "eexit.training.settings",
     "add_engines": "eexit.pipeline.engines",
     "benchmark": "eexit.bench.job",

@@ -46,7 +46,7 @@ TEXT_CONFIGS = {
     "camembert": TEXT | {"type_vocab_size": 1},
     "electra": TEXT | {"embedding_size": 8},
     "mpnet": TEXT,
-    "deberta": RELATIVE | {"max_relative_positions": 8},
+    "deberta": RELATIVE,
     "deberta-v2": RELATIVE | {"position_buckets": 8, "conv_kernel_size": 3, "norm_rel_ebd": "layer_norm"},
     "modernbert": TEXT | MODERN_IDS | {"local_attention": 16, "classifier_pooling": "mean"},
     "gpt2": CAUSAL | {"n_inner": INNER},

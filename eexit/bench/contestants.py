@@ -176,7 +176,7 @@ def exported_entry(workload: Workload, labels: Sequence[str], int8: bool, scratc
     def with_one_exit(depth: int) -> Contestant:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         manifest = write_stages(folder, one_exit(workload.model, depth), (0,), int8)
-        stages = OnnxEngine(folder, manifest, torch.get_num_threads())
+        stages = OnnxEngine(folder, manifest, torch.get_num_threads(), workload.model.backbone)
         return lambda rows, size: stages.logits(rows.inputs, size)[:, 0].argmax(-1)
 
     graphs, schedule, metrics = workload.exported(Path(tempfile.mkdtemp(dir=scratch)), int8)

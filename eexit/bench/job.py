@@ -71,7 +71,7 @@ def timed(
     if opened is None:
         raise EexitError("Give a run folder, or --replay with a model's shape.")
     if opened.kind == "export":
-        return bench_classifier(ExportWorkload(opened, device, data), opened.label_names, settings)
+        return bench_classifier(ExportWorkload(opened, device, data, backbone), opened.label_names, settings)
     return bench_classifier(RunWorkload(opened, device, data, backbone), opened.label_names, settings)
 
 

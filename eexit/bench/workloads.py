@@ -119,14 +119,16 @@ class RunWorkload(Workload):
     def exported(self, folder: Path, int8: bool) -> tuple[OnnxEngine, Sequence[int], Metrics]:
         check_exportable(self.run.rule)
         write_export(folder, self.same_rows, int8, CALIBRATION_BATCH)
-        predictor = ExportedPredictor(folder, torch.get_num_threads())
+        predictor = ExportedPredictor(folder, torch.get_num_threads(), self.model.backbone)
         return predictor.engine, predictor.run.rule.schedule, predictor.run.metrics
 
 
 class ExportWorkload(RunWorkload):
     """An export's own graphs, beside the run that it was made from, which has the baselines' model."""
 
-    def __init__(self, export: Run, device: torch.device, data: DataSettings | None) -> None:
+    def __init__(
+        self, export: Run, device: torch.device, data: DataSettings | None, backbone: Backbone | None
+    ) -> None:
         try:
             run, options = source_run(export)
         except EexitError as error:
@@ -135,14 +137,14 @@ class ExportWorkload(RunWorkload):
                 "changed. Give a run, with --engine onnx or onnx-int8."
             ) from error
         self.moved = DataSettings(**options["data"])
-        super().__init__(run, device, data, None)
+        super().__init__(run, device, data, backbone)
         self.export = export
         self.title = str(export.folder)
 
     def exported(self, folder: Path, int8: bool) -> tuple[OnnxEngine, Sequence[int], Metrics]:
         if int8 != (self.export.certificate.precision == "int8"):
             return super().exported(folder, int8)
-        predictor = ExportedPredictor(self.export.folder, torch.get_num_threads())
+        predictor = ExportedPredictor(self.export.folder, torch.get_num_threads(), self.model.backbone)
         return predictor.engine, self.export.rule.schedule, self.export.metrics
 
 

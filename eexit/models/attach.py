@@ -30,8 +30,8 @@ def check_stages(backbone: Backbone, kind: InputKind, long_texts: bool = True) -
     """Refuse a backbone whose stages differ from its forward pass. It must be in eval mode, on the CPU."""
     inputs = probe_inputs(kind)
     check_rows(backbone, inputs, backbone(backbone.prepare(inputs)), "a padded batch")
-    if long_texts and kind != "image":
-        check_long_texts(backbone, kind)
+    if long_texts and (probe := long_probe(backbone, kind)):
+        check_rows(backbone, *probe, "long texts. Check each block's window, mask and positions")
 
 
 def check_rows(backbone: Backbone, inputs: Sequence[Any], expected: Tensor, what: str) -> None:
@@ -56,22 +56,19 @@ def check_rows(backbone: Backbone, inputs: Sequence[Any], expected: Tensor, what
         raise EexitError("The backbone's `lengths` must give the lengths that `embed` puts in `Hidden`.")
 
 
-def check_long_texts(backbone: Backbone, kind: InputKind) -> None:
-    """Check a text that is longer than every window, beside a padded one.
+def long_probe(backbone: Backbone, kind: InputKind) -> tuple[Sequence[Any], Tensor] | None:
+    """A text that is longer than every window and a shorter one, with what the forward pass gives for them.
 
     A backbone that does not cut its texts may fail on so long a one. It is then given shorter ones.
     """
-    tokens = probe_length(backbone)
+    tokens = 0 if kind == "image" else probe_length(backbone)
     while tokens >= SHORTEST_PROBE:
         texts = [text_of(backbone, tokens // 4), text_of(backbone, tokens)]
         inputs = texts if kind == "text" else [(text, "No.") for text in texts]
         try:
-            expected = backbone(backbone.prepare(inputs))
+            return inputs, backbone(backbone.prepare(inputs))
         except (RuntimeError, IndexError, ValueError):
             tokens //= 2
-            continue
-        what = "long texts. Check each block's window, mask and positions"
-        return check_rows(backbone, inputs, expected, what)
     return None
 
 

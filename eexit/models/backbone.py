@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from eexit.config import Settings
 from eexit.errors import EexitError
-from eexit.preprocessing import Arrays
+from eexit.preprocessing import Arrays, ImageSpec, TextPreprocessor
 
 HeadKind = Literal["cascade", "linear", "mlp", "pooler"]
 MAX_IMAGE_SIZE = 4096
@@ -219,7 +219,46 @@ class Backbone(nn.Module, ABC):
         return hidden
 
 
-class StoredBackbone(Backbone):
+class PreparedBackbone(Backbone):
+    """A backbone whose preprocessing is plain data, so that its export is served without its code.
+
+    A batch holds `pixel_values`, or else `input_ids`, `token_type_ids` and `attention_mask`.
+    """
+
+    def __init__(self, preprocessor: TextPreprocessor | ImageSpec) -> None:
+        super().__init__()
+        self.preprocessor: Any = preprocessor
+        self.modality = "image" if isinstance(preprocessor, ImageSpec) else "text"
+
+    def prepare(self, inputs: Sequence[Any]) -> Batch:
+        return as_batch(self.preprocessor(inputs))
+
+    def tokenised(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        return self.preprocessor.encode(inputs) if self.modality == "text" else inputs
+
+    def lengths(self, inputs: Sequence[Any]) -> list[int]:
+        return list(map(len, self.tokenised(inputs))) if self.modality == "text" else [1] * len(inputs)
+
+    def count_truncated(self, inputs: Sequence[Any]) -> int:
+        return self.preprocessor.count_truncated(inputs) if self.modality == "text" else 0
+
+    @property
+    def plain_rgb(self) -> bool:
+        return self.modality == "image" and self.preprocessor.plain_rgb
+
+
+def plain_preprocessor(backbone: Backbone) -> TextPreprocessor | ImageSpec | None:
+    """What stands in for the backbone's `prepare`. None if that is code of its own."""
+    return backbone.preprocessor if type(backbone).prepare is PreparedBackbone.prepare else None  # type: ignore[return-value]
+
+
+def blocks_of(network: nn.Module) -> Sequence[nn.Module]:
+    """The blocks as modules. A backbone that does not list them in `stages` counts as one."""
+    stages = getattr(network, "stages", None)
+    return list(stages) if isinstance(stages, tuple | list | nn.ModuleList | nn.Sequential) else [network]
+
+
+class StoredBackbone(PreparedBackbone):
     """A backbone that a run folder can rebuild from plain data, with no code of the user's."""
 
     stages: tuple[nn.Module, ...]

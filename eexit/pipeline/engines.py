@@ -186,6 +186,7 @@ def export(
     int8: bool = False,
     data: Data = None,
     batch_size: int = 32,
+    backbone: Backbone | None = None,
 ) -> Predictor:
     """Write a run as ONNX stages, which `eexit.load` opens without torch.
 
@@ -198,6 +199,8 @@ def export(
             for the rows on which int8 is unsure.
         data: Where the run's data is now, if it has moved.
         batch_size: Rows in one forward pass.
+        backbone: The run's backbone, if it was built on one of your own. Unless it is a `PreparedBackbone`,
+            `load` needs it too, to prepare the inputs.
     """
     folder = Path(out).expanduser().resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -206,7 +209,7 @@ def export(
     opened = open_run(run)
     check_takes_engines(opened)
     check_exportable(opened.rule)
-    same = Recalibrator(opened, load_model(opened, "cpu"), as_data(data, {}))
+    same = Recalibrator(opened, load_model(opened, "cpu", backbone), as_data(data, {}))
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}.") as scratch:
         draft = Path(scratch, "export")
@@ -215,7 +218,7 @@ def export(
         if folder.exists():  # Windows does not replace an empty folder.
             folder.rmdir()
         draft.replace(folder)
-    return ExportedPredictor(folder)
+    return ExportedPredictor(folder, backbone=backbone)
 
 
 def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) -> None:
@@ -230,7 +233,8 @@ def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) 
     if twice:
         add_float32_step(folder, manifest, same, batch_size)
         schedule = same.method.schedule
-    outputs = staged_outputs(OnnxEngine(folder, manifest, torch.get_num_threads()), same, int8, batch_size)
+    engine = OnnxEngine(folder, manifest, torch.get_num_threads(), same.model.backbone)
+    outputs = staged_outputs(engine, same, int8, batch_size)
     calibrated, calibration = same.calibrate(outputs), outputs.outputs["calibration"]
     manifest |= add_rule(
         folder, manifest, calibrated.rule.rule, next(iter(calibration.logits.split(CHECKED_ROWS)))
@@ -244,15 +248,13 @@ def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) 
         "run": run.certificate.fingerprints["certificate"],
     }
     write_text(folder / MANIFEST, to_json(described | manifest))
-    write_reference(
-        folder, same.model, manifest.get("text", {}).get("max_length", 1), schedule, calibration.main
-    )
+    write_reference(folder, same.model, engine.max_length, schedule, calibration.main)
     copy_files(run, folder, [ROWS])
     certificate = Certificate(**dict(calibrated.claim), **dict(same.scope), kind="export")
     write_sealed(folder, certificate.model_dump(), sorted(file.name for file in folder.iterdir()))
     metrics = scheduled_only(calibrated.metrics, schedule)
     if run.rule.follows_model and (inputs := same.evidence.test_inputs):
-        predictor = ExportedPredictor(folder, torch.get_num_threads())
+        predictor = ExportedPredictor(folder, torch.get_num_threads(), same.model.backbone)
         metrics["milliseconds"] = milliseconds(same.model, lambda row: predictor([row]), inputs)
     write_text(folder / METRICS, to_json(metrics))
     options = {"run": str(run.folder.resolve()), "data": asdict(same.own.settings)}
@@ -280,7 +282,8 @@ def add_float32_step(folder: Path, manifest: dict[str, Any], same: Recalibrator,
     design = None
     if "design" in same.own.roles.rows:
         rows = replace(same.own.fitted("design"), labels=same.stored["design"].labels)
-        engine = OnnxEngine(folder, manifest | {"stages": manifest["stages"][:-1]}, torch.get_num_threads())
+        in_int8 = manifest | {"stages": manifest["stages"][:-1]}
+        engine = OnnxEngine(folder, in_int8, torch.get_num_threads(), same.model.backbone)
         design = staged_role(engine, same, rows, "design", batch_size)
     same.method = method.with_float32_after(design)
 

@@ -53,7 +53,7 @@ KINDS: dict[KindName, Kind] = {
     ),
     "export": Kind(
         "An export",
-        (),
+        ("backbone",),
         "eexit.tasks.classification.exported:ExportedClassification",
         "eexit.serving.engines.onnx:load_export",
     ),

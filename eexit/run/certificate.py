@@ -37,6 +37,7 @@ UNFINISHED = "unfinished.json"
 WEIGHTS = "weights.safetensors"
 ORIGIN = "origin.json"
 START = "start.npz"
+EMBEDDING = "embedding.onnx"
 REFERENCE = "reference.npz"
 
 MODEL_FILES = (WEIGHTS, MODEL, TOKENIZER)

@@ -19,7 +19,7 @@ from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.inputs import open_image
 from eexit.models import MultiExitModel
-from eexit.models.backbone import Backbone, Batch, as_batch
+from eexit.models.backbone import Backbone, Batch, as_batch, plain_preprocessor
 from eexit.models.model import length_batches
 from eexit.preprocessing import Arrays
 from eexit.training.features import FeatureCache, TokenCache
@@ -140,10 +140,9 @@ def at_least_two(share: Share) -> Share:
 
 
 def preparer(backbone: Backbone) -> Callable[[Sequence[Any]], Batch]:
-    """`backbone.prepare`. For eexit's own backbones it is given without the weights."""
-    if not type(backbone).__module__.startswith("eexit."):
-        return backbone.prepare
-    return partial(prepared, getattr(backbone, "preprocessor" if backbone.modality == "text" else "spec"))
+    """`backbone.prepare`, without the weights where it can be had so."""
+    preprocessor = plain_preprocessor(backbone)
+    return backbone.prepare if preprocessor is None else partial(prepared, preprocessor)
 
 
 def prepared(preprocess: Callable[[Sequence[Any]], Arrays], inputs: Sequence[Any]) -> Batch:

@@ -192,8 +192,8 @@ def test_a_vit_that_is_not_square_runs_at_its_own_size_only(tmp_path):
 
 def test_other_image_steps_are_refused(copy_of):
     folder = copy_of("vit")
-    transformers.ConvNextImageProcessor(size={"shortest_edge": 16}, crop_pct=0.5).save_pretrained(folder)
-    with pytest.raises(EexitError, match="pixels of the ConvNext"):
+    transformers.MobileViTImageProcessor(size={"shortest_edge": 16}, crop_size=16).save_pretrained(folder)
+    with pytest.raises(EexitError, match="pixels of the MobileViT"):  # It reverses the colours.
         attach(folder, "image")
     config = (folder := copy_of("timm")) / "config.json"
     edit(config, pretrained_cfg=json.loads(config.read_text())["pretrained_cfg"] | {"crop_mode": "border"})

@@ -117,6 +117,9 @@ def test_a_family(family, checkpoint, tmp_path):
     row = model.prepare(inputs[1:2])
     costs = FlopsModel(model).costs(lengths[1:2])
     assert costs.spent((0, 1, 2), torch.tensor([2])) == count(lambda: model(row))
+    model.requires_grad_(False)  # The counter fails on DeBERTa's slices of trainable weights.
+    if family == "siglip":  # Its forward pass also runs a pooling head, which the classifier never reads.
+        model.backbone.base.use_head = False
     assert costs.full == pytest.approx(count(lambda: model.backbone.classify(row)), rel=0.02)
     assert (costs.backbone[0, -1] < 0.9 * costs.full) == (family in ONE_TOKEN_LAST)
 
@@ -136,7 +139,8 @@ def test_a_family(family, checkpoint, tmp_path):
 
     new = attach(folder, kind)
     assert not is_text or new(new.prepare(["", "cat " * 500])).isfinite().all()
-    assert torch.equal(stored_again(new, tmp_path)(batch := new.prepare(inputs)), new(batch))
+    batch = new.prepare(inputs)
+    assert torch.equal(stored_again(new, tmp_path)(batch), new(batch))
     with torch.enable_grad():
         freeze_for(Stage("joint", [1.0] * tiny.BLOCKS, trains_backbone=True), new)
         new.train()(batch).square().sum().backward()

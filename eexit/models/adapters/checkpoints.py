@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from eexit.errors import EexitError
-from eexit.models.backbone import Batch, Hidden, StoredBackbone, as_batch
+from eexit.models.backbone import Hidden, StoredBackbone
 from eexit.preprocessing import ImageSpec
 
 MERGE_FIRST = (
@@ -110,19 +110,10 @@ PIXEL_TOLERANCE = 2.5
 
 
 class ImageBackbone(StoredBackbone):
-    modality = "image"
-
     def __init__(self, model: Any, blocks: Iterable[nn.Module], spec: ImageSpec) -> None:
-        super().__init__()
+        super().__init__(spec)
         self.model, self.stages, self.spec = model, tuple(blocks), spec
         self.n_blocks = len(self.stages)
-
-    @property
-    def plain_rgb(self) -> bool:
-        return self.spec.plain_rgb
-
-    def prepare(self, inputs: Sequence[Any]) -> Batch:
-        return as_batch(self.spec(inputs))
 
     def block(self, index: int, hidden: Hidden) -> Tensor:
         return self.stages[index](hidden.values)

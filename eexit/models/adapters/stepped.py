@@ -19,6 +19,7 @@ from eexit.models.attach import check_kept_head, check_stages
 from eexit.models.backbone import Hidden, StoredBackbone
 from eexit.models.families import FAMILIES, Family, listed_type
 from eexit.models.families.images import unit_scale
+from eexit.preprocessing import ImageSpec, TextPreprocessor
 
 
 class TransformersBackbone(StoredBackbone):
@@ -26,8 +27,8 @@ class TransformersBackbone(StoredBackbone):
 
     probe_tokens = 160
 
-    def __init__(self, whole: Any, family: Family | None = None) -> None:
-        super().__init__()
+    def __init__(self, whole: Any, preprocessor: TextPreprocessor | ImageSpec, family: Family | None) -> None:
+        super().__init__(preprocessor)
         self.model = whole
         self.listed_as = listed_type(family) if family else whole.config.model_type
         base = self.base

@@ -146,26 +146,11 @@ SHORTEST_LIMIT = 8
 
 
 class TextBackbone(TransformersBackbone):
-    modality = "text"
-
     def __init__(self, model: Any, preprocessor: TextPreprocessor, family: Family | None = None) -> None:
-        super().__init__(model, family)
+        super().__init__(model, preprocessor, family)
         if self.family.generation:
             model.config.use_cache = False
-        self.preprocessor = preprocessor
         self.has_segments = getattr(model.config, "type_vocab_size", 1) > 1
-
-    def prepare(self, inputs: Sequence[Any]) -> Batch:
-        return as_batch(self.preprocessor(inputs))
-
-    def tokenised(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return self.preprocessor.encode(inputs)
-
-    def lengths(self, inputs: Sequence[Any]) -> list[int]:
-        return [len(encoding) for encoding in self.preprocessor.encode(inputs)]
-
-    def count_truncated(self, inputs: Sequence[Any]) -> int:
-        return self.preprocessor.count_truncated(inputs)
 
     def tokens(self, batch: Batch) -> Batch:
         names = ("input_ids", "token_type_ids") if self.has_segments else ("input_ids",)

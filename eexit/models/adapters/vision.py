@@ -20,7 +20,7 @@ from eexit.models.adapters import hub
 from eexit.models.adapters.checkpoints import ODD_SIZES, Notes, check_channels, check_pixels, height_and_width
 from eexit.models.adapters.folders import Checkpoint
 from eexit.models.adapters.stepped import TransformersBackbone, adapted, check_runs
-from eexit.models.backbone import Batch, Hidden, ModelSettings, as_batch
+from eexit.models.backbone import Batch, Hidden, ModelSettings
 from eexit.models.families import Family
 from eexit.preprocessing import ImageSpec, described
 
@@ -31,8 +31,6 @@ WARPED_FROM = 384
 
 
 class VisionBackbone(TransformersBackbone):
-    modality = "image"
-
     def __init__(
         self,
         model: Any,
@@ -41,19 +39,12 @@ class VisionBackbone(TransformersBackbone):
         family: Family | None = None,
     ) -> None:
         """`processor` has the settings of a kept classifier's image processor."""
-        super().__init__(model, family)
+        super().__init__(model, spec, family)
         self.spec = spec
         self.processor = processor
         # DINOv2 fits its position table to any image size unasked. Only a square table can be fitted.
         asks = "interpolate_pos_encoding" in inspect.signature(self.base.forward).parameters
         self.size_options = {"interpolate_pos_encoding": True} if asks and is_square(self.base.config) else {}
-
-    @property
-    def plain_rgb(self) -> bool:
-        return self.spec.plain_rgb
-
-    def prepare(self, inputs: Sequence[Any]) -> Batch:
-        return as_batch(self.spec(inputs))
 
     def embed(self, batch: Batch) -> Hidden:
         return Hidden(

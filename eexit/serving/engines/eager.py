@@ -18,10 +18,11 @@ from eexit.devices import evaluating, serving
 from eexit.inputs import Input, input_key, probe_inputs
 from eexit.methods.base import Rule, State, select
 from eexit.metrics.routed import drift_scores
-from eexit.models.backbone import Backbone, Batch, Hidden
+from eexit.models.backbone import Backbone, Batch, Hidden, plain_preprocessor
 from eexit.models.flops import FlopsModel
 from eexit.models.model import MultiExitModel, length_batches
 from eexit.models.outputs import loading_threads
+from eexit.preprocessing import TextPreprocessor
 from eexit.run import DEFAULT_ENGINE
 from eexit.run.certificate import LOGITS, Arithmetic
 from eexit.run.folder import Run
@@ -172,8 +173,9 @@ class EagerEngine(Engine):
 
     @property
     def max_length(self) -> int | None:
-        backbone = getattr(self.model.backbone, "inner", self.model.backbone)
-        return backbone.preprocessor.spec.max_length if hasattr(backbone, "preprocessor") else None
+        backbone = self.model.backbone
+        preprocessor = plain_preprocessor(backbone.inner if isinstance(backbone, Bf16Backbone) else backbone)
+        return preprocessor.spec.max_length if isinstance(preprocessor, TextPreprocessor) else None
 
     def n_stages(self, call: Call) -> int:
         return len(call.policy.schedule)

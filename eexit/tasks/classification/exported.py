@@ -28,7 +28,7 @@ from eexit.run.certificate import LOGITS, METRICS, ORIGIN, REFERENCE, read_json
 from eexit.run.folder import Origin, Run, open_run
 from eexit.run.logits import read_outputs
 from eexit.run.models import load_model
-from eexit.serving.engines.onnx import ExportedPredictor, OnnxEngine
+from eexit.serving.engines.onnx import ExportedPredictor, OnnxEngine, at_lengths
 from eexit.tasks import Evidence, Request, Task
 from eexit.tasks.classification.out_of_scope import unseen_examples
 from eexit.tasks.classification.reference import with_answers, with_reference
@@ -64,9 +64,14 @@ def scheduled_only(metrics: Metrics, schedule: Sequence[int]) -> Metrics:
 
 
 def write_reference(
-    folder: Path, model: MultiExitModel, longest: int, schedule: Sequence[int], calibration: ExitOutputs
+    folder: Path,
+    model: MultiExitModel,
+    longest: int | None,
+    schedule: Sequence[int],
+    calibration: ExitOutputs,
 ) -> None:
     """Write what monitoring and measuring an export need: calibration scores, and FLOPs by length."""
+    longest = longest or (1 if model.kind == "image" else 3)  # Where texts are not cut, see `at_lengths`.
     costs = with_detectors(FlopsModel(model).costs(torch.arange(longest + 1).clamp(min=1)), model)
     costs = path_costs(costs, schedule)
     arrays: dict[str, Any] = {
@@ -91,14 +96,18 @@ def costs_of(engine: OnnxEngine, schedule: Sequence[int], lengths: list[int]) ->
     if not engine.reference:
         depths = [engine.depths[bisect_left(schedule, index)] for index in range(schedule[-1] + 1)]
         return Costs.cumulative(depths, depths)
-    stored = {name: torch.from_numpy(values) for name, values in engine.reference.items()}
+    stored = engine.reference
+
+    def by_row(name: str) -> Tensor:
+        return torch.from_numpy(at_lengths(stored[name], lengths))
+
     depths_and_blocks = tuple(stored["depths"].tolist()), int(stored["n_blocks"])
     return Costs(
         *depths_and_blocks,
-        stored["backbone_costs"][lengths],
-        stored["head_costs"],
-        stored["full_costs"][lengths],
-        row_heads=stored["row_head_costs"][lengths] if "row_head_costs" in stored else None,
+        by_row("backbone_costs"),
+        torch.from_numpy(stored["head_costs"]),
+        by_row("full_costs"),
+        row_heads=by_row("row_head_costs") if "row_head_costs" in stored else None,
     )
 
 
@@ -122,7 +131,8 @@ class ExportedClassification(Task):
         announce(torch.device("cpu"))
         check_batch_size(request.batch_size)
         rows = source_test_rows(run) if own_rows else other_rows(run, request.data)
-        engine, schedule = ExportedPredictor(run.folder, torch.get_num_threads()).engine, run.rule.schedule
+        engine = ExportedPredictor(run.folder, torch.get_num_threads(), request.backbone).engine
+        schedule = run.rule.schedule
         outputs_of = partial(export_outputs, engine, schedule, request.batch_size)
         test = outputs_of(rows, "test")
         if run.rule.follows_model and not own_rows:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +18,7 @@ from eexit.errors import EexitError
 from eexit.inputs import Input, check_probe, open_image, probe_inputs
 from eexit.preprocessing import Arrays, ImageSpec, TextPreprocessor, TextSpec
 from eexit.run.certificate import (
+    EMBEDDING,
     MANIFEST,
     REFERENCE,
     START,
@@ -27,8 +28,19 @@ from eexit.run.certificate import (
     read_json,
 )
 from eexit.serving.engines import Call, Engine, InputRows, StageResult, room_for
-from eexit.serving.engines.onnx.graphs import LENGTHS, STRANGENESS, Graph, OnnxBatch, run_graph, select_arrays
+from eexit.serving.engines.onnx.graphs import (
+    BATCH,
+    LENGTHS,
+    STRANGENESS,
+    Graph,
+    OnnxBatch,
+    run_graph,
+    select_arrays,
+)
 from eexit.serving.predictor import Loading, Predictor
+
+if TYPE_CHECKING:
+    from eexit.models import Backbone
 
 logger = logging.getLogger("eexit")
 
@@ -44,24 +56,52 @@ PROBE_LENGTHS = (7, 13, 22, 37)
 PADDING_TOLERANCE = 1e-4
 
 
+class OwnPreprocessor:
+    """Prepares inputs by the code of a user's backbone, of which nothing else is used."""
+
+    def __init__(self, backbone: "Backbone") -> None:
+        self.backbone = backbone
+        self.plain_rgb = backbone.plain_rgb
+        self.encode = backbone.tokenised
+        self.count_truncated = backbone.count_truncated
+
+    def __call__(self, inputs: Sequence[Any]) -> Arrays:
+        return {name: value.numpy(force=True) for name, value in self.backbone.prepare(inputs).items()}
+
+
+def preprocessor_of(folder: Path, manifest: dict[str, Any], backbone: "Backbone | None") -> Any:
+    if "image" in manifest:
+        return ImageSpec(**manifest["image"])
+    if "text" in manifest:
+        return TextPreprocessor(Tokenizer.from_file(str(folder / TOKENIZER)), TextSpec(**manifest["text"]))
+    if not hasattr(backbone, "prepare"):
+        raise EexitError(
+            f"This export prepares its inputs by your own code: eexit.load(export, backbone="
+            f"{manifest['backbone']}(...)). That of an eexit.PreparedBackbone needs none."
+        )
+    assert backbone is not None
+    return OwnPreprocessor(backbone)
+
+
 class OnnxEngine(Engine):
     """Runs an export's stages in ONNX Runtime. No row affects another of its batch.
 
-    Until the rule has been traced into the graphs, it only gives `logits`.
+    Until the rule has been traced into the graphs, it only gives `logits`. `backbone` is read only if the
+    manifest holds no preprocessing.
     """
 
-    def __init__(self, folder: Path, manifest: dict[str, Any], threads: int = 0) -> None:
+    def __init__(
+        self, folder: Path, manifest: dict[str, Any], threads: int = 0, backbone: "Backbone | None" = None
+    ) -> None:
         self.folder = folder
         self.manifest = manifest
         self.kind = manifest["kind"]
         self.threads = threads
         self.graphs = [Graph(folder / stage["file"], threads) for stage in manifest["stages"]]
         self.depths = [stage["blocks"] for stage in manifest["stages"]]
-        self.preprocessor = (
-            ImageSpec(**manifest["image"])
-            if self.kind == "image"
-            else TextPreprocessor(Tokenizer.from_file(str(folder / TOKENIZER)), TextSpec(**manifest["text"]))
-        )
+        self.preprocessor = preprocessor_of(folder, manifest, backbone)
+        self.embedding = Graph(folder / EMBEDDING, threads) if "backbone" in manifest else None
+        """A user's backbone is embedded as its batch is loaded, since only it can pad what it prepares."""
         self.starts = read_arrays(folder / START)
         """The rule's first state: a row for each calibrated group, then one for any other row."""
         self.reference = read_arrays(folder / REFERENCE)
@@ -93,19 +133,21 @@ class OnnxEngine(Engine):
         return len(self.graphs)
 
     def tokenised(self, inputs: Sequence[Input]) -> Sequence[Any]:
-        return inputs if isinstance(self.preprocessor, ImageSpec) else self.preprocessor.encode(inputs)
+        return inputs if self.kind == "image" else self.preprocessor.encode(inputs)
 
     def count_truncated(self, tokens: Sequence[Any]) -> int:
-        return 0 if isinstance(self.preprocessor, ImageSpec) else self.preprocessor.count_truncated(tokens)
+        return 0 if self.kind == "image" else self.preprocessor.count_truncated(tokens)
 
     def lengths(self, tokens: Sequence[Any]) -> list[int]:
-        return [1] * len(tokens) if self.kind == "image" else [len(encoding) for encoding in tokens]
+        if self.kind == "image":
+            return [1] * len(tokens)
+        own = isinstance(self.preprocessor, OwnPreprocessor)
+        return list(self.preprocessor.backbone.lengths(tokens) if own else map(len, tokens))
 
     def first_costs(self, tokens: Sequence[Any]) -> ArrayLike:
         stored = self.reference  # As `Costs.sizes`.
-        return (stored["backbone_costs"][:, 0] if stored["depths"][0] else stored["full_costs"])[
-            self.lengths(tokens)
-        ]
+        table = stored["backbone_costs"][:, 0] if stored["depths"][0] else stored["full_costs"]
+        return at_lengths(table, self.lengths(tokens))
 
     @cached_property
     def most_padding(self) -> int:
@@ -121,9 +163,10 @@ class OnnxEngine(Engine):
         Padding only adds zeros to attention's sums. But a kernel may then add in another order, and rounding
         to int8 would turn that last digit into another score.
         """
-        assert isinstance(self.preprocessor, TextPreprocessor)
-        [longest] = self.tokenised([" ".join(map(str, probe_inputs("text") * 4))])
-        lengths = np.minimum(PROBE_LENGTHS, len(longest))
+        long = probe_inputs(self.kind)[1]
+        # A user's backbone may take only its own kind of input, and need not cut a long one.
+        [longest] = self.tokenised([long if self.embedding else " ".join(map(str, probe_inputs("text") * 4))])
+        lengths = np.minimum(PROBE_LENGTHS, self.lengths([longest])[0])
         rows = self.input_rows([longest] * len(lengths))
         batch = self.enter(rows, self.load(rows) | {LENGTHS: lengths}, Call(1, len(rows)))[:]
         alone = np.concatenate([self.path(batch[row : row + 1]) for row in range(len(batch))])
@@ -146,12 +189,17 @@ class OnnxEngine(Engine):
         return batches
 
     def load(self, rows: InputRows) -> Arrays:
-        if isinstance(self.preprocessor, ImageSpec):
-            return self.preprocessor(
-                [open_image(image, self.preprocessor.plain_rgb) for image in rows.tokens]
+        if self.kind == "image":
+            arrays = self.preprocessor(
+                [open_image(each, self.preprocessor.plain_rgb) for each in rows.tokens]
             )
-        arrays = self.preprocessor.arrays(rows.tokens)
-        arrays[LENGTHS] = arrays.pop("attention_mask").sum(1)
+        else:
+            arrays = (self.preprocessor if self.embedding else self.preprocessor.arrays)(rows.tokens)
+        if self.embedding:
+            values = self.embedding({BATCH + name: value for name, value in arrays.items()})
+            return {name: values[name] for name in self.embedding.outputs}
+        if self.kind != "image":
+            arrays[LENGTHS] = arrays.pop("attention_mask").sum(1)
         return arrays
 
     def enter(self, rows: InputRows, loaded: Arrays, call: Call) -> OnnxBatch:
@@ -207,6 +255,13 @@ class OnnxEngine(Engine):
         return np.stack([found[row] for row in rows.ids])
 
 
+def at_lengths(table: NDArray[Any], lengths: Sequence[int]) -> NDArray[Any]:
+    """The rows of a table of FLOPs by length. Past its end, they follow the quadratic through rows 1 to 3."""
+    if max(lengths) < len(table):
+        return table[list(lengths)]
+    return np.vander(lengths, 3) @ np.linalg.solve(np.vander([1.0, 2.0, 3.0]), table[1:4])
+
+
 def read_arrays(path: Path) -> Arrays:
     """None, if there is no such file."""
     if not path.exists():
@@ -220,15 +275,16 @@ class ExportedPredictor(Predictor):
 
     engine: OnnxEngine
 
-    def __init__(self, folder: Path, threads: int = 0) -> None:
+    def __init__(self, folder: Path, threads: int = 0, backbone: "Backbone | None" = None) -> None:
         certificate = read_certificate(folder)
         check_export(folder, certificate.fingerprints)
         self.manifest = read_json(folder / MANIFEST)
-        engine = OnnxEngine(folder, self.manifest, threads)
+        engine = OnnxEngine(folder, self.manifest, threads, backbone)
         engine.name = certificate.engine
         engine.precision = certificate.precision
+        own = "Your backbone's `prepare`, the" if isinstance(engine.preprocessor, OwnPreprocessor) else "The"
         advice = (
-            "those that it was calibrated on. The processor or the libraries have changed, so the "
+            f"those that it was calibrated on. {own} processor or the libraries have changed, so the "
             "certificate is void. Export it again here."
         )
         found = engine.logits(probe_inputs(engine.kind))
@@ -261,4 +317,4 @@ class ExportedPredictor(Predictor):
 
 def load_export(folder: Path, options: Loading) -> Predictor:
     logger.info("Device: cpu.")  # `announce` needs torch.
-    return ExportedPredictor(folder, options.threads)
+    return ExportedPredictor(folder, options.threads, options.backbone)

@@ -21,6 +21,8 @@ from eexit.serving.engines import REPORTED, StageResult, Stopped, all_finite, no
 NEXT = "next."
 LENGTHS = "lengths"
 """Each text's real tokens. A graph that is not given them takes every token as real."""
+BATCH = "batch."
+"""Before the names of what a user's own backbone prepares, in the graph that embeds it."""
 STRANGENESS = "strangeness"
 """A stage gives it beside its logits, if the export has an out-of-scope test."""
 BY_TOKEN = ("input_ids", "token_type_ids", "attention_mask", "hidden")
@@ -120,7 +122,8 @@ class OnnxBatch:
     @property
     def tokens(self) -> int:
         """In each row, with its padding. Images count as none."""
-        return self.values["input_ids"].shape[1] if LENGTHS in self.values else 0
+        values = self.values
+        return values["input_ids" if "input_ids" in values else "hidden"].shape[1] if LENGTHS in values else 0
 
     @classmethod
     def join(cls, parts: Sequence["OnnxBatch"]) -> "OnnxBatch":

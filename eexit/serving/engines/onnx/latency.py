@@ -62,7 +62,7 @@ def written(folder: Path, model: MultiExitModel, rule: Rule, int8: bool, logits:
     folder.mkdir()
     manifest = write_stages(folder, model, rule.schedule, int8)
     manifest |= add_rule(folder, manifest, rule, logits)
-    engine = OnnxEngine(folder, manifest, torch.get_num_threads())
+    engine = OnnxEngine(folder, manifest, torch.get_num_threads(), model.backbone)
     return Scheduler(engine, Call(engine.policy({}), 1))
 
 

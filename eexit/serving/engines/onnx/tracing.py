@@ -14,8 +14,10 @@ import torch
 from onnxscript import opset20 as op
 from torch import Tensor, nn
 
+from eexit.devices import unfused_layers
 from eexit.errors import EexitError
 from eexit.models import MultiExitModel
+from eexit.models.backbone import blocks_of
 from eexit.serving.engines.onnx.graphs import BY_TOKEN, LENGTHS, NEXT
 
 OPSET = 20
@@ -123,14 +125,21 @@ def trace_graph(
     owner: nn.Module | None = None,
     text: bool = False,
     translations: dict[Any, Any] = TRANSLATIONS,
+    any_shape: bool = False,
 ) -> tuple[onnx.ModelProto, Named]:
     """The graph, for any number of rows, and what the function gives for the example.
 
     `owner` holds the weights that the function reads. With `text`, the tokens of its inputs may vary too.
+    With `any_shape`, so may every axis that the function does not fix.
     """
-    with torch.no_grad():
+    axes: list[dict[int, Any]] = [
+        dict.fromkeys(range(value.ndim), torch.export.Dim.AUTO)
+        if any_shape
+        else {0: "rows"} | ({1: "tokens"} if text and name in BY_TOKEN else {})
+        for name, value in example.items()
+    ]
+    with torch.no_grad(), unfused_layers():
         results = function(example)
-        axes = [{0: "rows"} | ({1: "tokens"} if text and name in BY_TOKEN else {}) for name in example]
         try:
             with quiet():
                 program = torch.onnx.export(
@@ -246,7 +255,7 @@ def in_int8(model: MultiExitModel) -> MultiExitModel:
     """A copy with its blocks' linear layers in int8. Embeddings, attention and heads stay as they are."""
     shared = {id(value): value for value in model.parameters()}
     model, changed = copy.deepcopy(model, shared), 0
-    for parent in [part for block in getattr(model.backbone, "stages", ()) for part in block.modules()]:
+    for parent in [part for block in blocks_of(model.backbone) for part in block.modules()]:
         for name, layer in parent.named_children():
             is_linear = type(layer) is nn.Linear
             if is_linear or type(layer).__name__ == "Conv1D":  # GPT-2's linear layer.

@@ -14,20 +14,20 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from eexit.conformal.outputs import Rows
+from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.inputs import probe_inputs
 from eexit.methods.base import Rule, State
 from eexit.methods.routing import route
 from eexit.models import Hidden, MultiExitModel
-from eexit.models.attach import agree
-from eexit.models.backbone import StoredBackbone
-from eexit.models.storage import probe_logits
-from eexit.preprocessing import Arrays
-from eexit.run.certificate import START, TOKENIZER
+from eexit.models.attach import agree, long_probe
+from eexit.models.backbone import Backbone, StoredBackbone, plain_preprocessor
+from eexit.preprocessing import Arrays, ImageSpec
+from eexit.run.certificate import EMBEDDING, START, TOKENIZER
 from eexit.run.writing import stored_rule
 from eexit.serving.engines.eager import reported
 from eexit.serving.engines.onnx import OnnxEngine
-from eexit.serving.engines.onnx.graphs import LENGTHS, NEXT, STRANGENESS, Graph, OnnxBatch, run_graph
+from eexit.serving.engines.onnx.graphs import BATCH, LENGTHS, NEXT, STRANGENESS, Graph, OnnxBatch, run_graph
 from eexit.serving.engines.onnx.tracing import Named, in_int8, trace_graph
 
 EXAMPLE_ROWS = 3
@@ -36,13 +36,19 @@ EXAMPLE_ROWS = 3
 def stage(model: MultiExitModel, start: int, stop: int, last: bool, values: Named) -> Named:
     """From just after exit `start` to exit `stop`."""
     lengths = values.get(LENGTHS)
-    if start < 0:
+    if "hidden" not in values:
         # The adapters' `embed` reads the mask only for the lengths, which are given.
         unread = {"attention_mask": torch.ones_like(values["input_ids"])} if "input_ids" in values else {}
         values = {"hidden": model.backbone.embed(values | unread).values}
     hidden, logits = model.advance(Hidden(values["hidden"], lengths), values.get("logits"), start, stop)
     results = {"logits": logits} | ({STRANGENESS: model.strangeness(stop, hidden)} if model.detectors else {})
     return results if last else results | {"hidden": hidden.values}
+
+
+def embedding(backbone: Backbone, values: Named) -> Named:
+    hidden = backbone.embed({name.removeprefix(BATCH): value for name, value in values.items()})
+    lengths = {} if hidden.lengths is None else {LENGTHS: hidden.lengths.long().clone()}
+    return {"hidden": hidden.values.clone()} | lengths
 
 
 def write_stages(
@@ -59,28 +65,51 @@ def write_stages(
     manifest: dict[str, Any] = write_preprocessing(folder, model)
     passes = [(in_int8(model) if int8 else model, schedule), *([(model, [last])] if fallback else [])]
     stages: list[dict[str, Any]] = []
+    example = model.prepare(probe_inputs(model.kind)[1:] * EXAMPLE_ROWS)
+    if not isinstance(model.backbone, StoredBackbone):
+        manifest["backbone"] = type(model.backbone).__qualname__
+        example = {BATCH + name: value for name, value in example.items()}
+        graph, example = trace_graph(partial(embedding, model.backbone), example, model, any_shape=True)
+        save(graph, folder / EMBEDDING)
+    elif model.kind != "image":
+        example[LENGTHS] = example.pop("attention_mask").sum(1)
     for number, (converted, exits) in enumerate(passes):
-        for graph, stop in zip(trace_stages(converted, exits), exits, strict=True):
+        for graph, stop in zip(trace_stages(converted, exits, example), exits, strict=True):
             name = f"stage_{len(stages) + 1:02}.onnx"
             save(graph, folder / name)
             stages.append({"file": name, "blocks": number * model.depths[last] + model.depths[stop]})
     manifest["stages"] = stages
-    if fallback or not int8:
-        exits = list(passes[-1][1])
-        exact = OnnxEngine(folder, manifest | {"stages": stages[-len(exits) :]})
-        found = torch.from_numpy(exact.logits(probe_inputs(model.kind)))
-        if not agree(found, probe_logits(model)[:, exits]):
-            raise EexitError("The ONNX graphs do not reproduce the model's logits.")
+    exits = list(passes[-1][1])
+    check_logits(folder, manifest | {"stages": stages[-len(exits) :]}, model, exits, fallback or not int8)
     return manifest
 
 
-def trace_stages(model: MultiExitModel, schedule: Sequence[int]) -> Iterator[onnx.ModelProto]:
-    """The graphs of one pass over the input."""
-    values = model.prepare(probe_inputs(model.kind)[1:] * EXAMPLE_ROWS)
-    lengths = {LENGTHS: values.pop("attention_mask").sum(1)} if "attention_mask" in values else {}
+def check_logits(
+    folder: Path, manifest: dict[str, Any], model: MultiExitModel, exits: list[int], exact: bool
+) -> None:
+    """Refuse graphs that fail on other shapes than were traced, or that are `exact` and give other logits."""
+    with evaluating(model), serving(model.device):
+        long = long_probe(model.backbone, model.kind)
+        inputs = [*probe_inputs(model.kind), *(long[0] if long else ())]
+        expected = torch.cat([model(model.on_device([row])) for row in inputs]).cpu()[:, exits]
+    try:
+        engine = OnnxEngine(folder, manifest, backbone=model.backbone)
+        found = [torch.from_numpy(engine.logits(inputs * size, size)) for size in (1, 2)]
+    except Exception as error:  # ONNX Runtime's errors share no narrower base class.
+        cause = str(error).strip().partition("\n")[0]
+        raise EexitError(f"The ONNX graphs do not run on inputs of every shape: {cause}") from error
+    if exact and not all(agree(logits[: len(inputs)], expected) for logits in found):
+        raise EexitError(
+            "The ONNX graphs do not reproduce the model's logits. A stage may branch on its input's shape."
+        )
+
+
+def trace_stages(model: MultiExitModel, schedule: Sequence[int], values: Named) -> Iterator[onnx.ModelProto]:
+    """The graphs of one pass, from an example of the first one's input."""
+    lengths = {LENGTHS: values[LENGTHS]} if LENGTHS in values else {}
     for start, stop in tqdm(list(pairwise((-1, *schedule))), desc="export", leave=False, disable=None):
         function = partial(stage, model, start, stop, stop == schedule[-1])
-        graph, values = trace_graph(function, values | lengths, model, model.kind != "image")
+        graph, values = trace_graph(function, values | lengths, model, bool(lengths))
         values.pop(STRANGENESS, None)
         if not model.heads.chained:
             del values["logits"]
@@ -97,13 +126,13 @@ def save(graph: onnx.ModelProto, path: Path) -> None:
 
 
 def write_preprocessing(folder: Path, model: MultiExitModel) -> dict[str, Any]:
-    backbone: Any = model.backbone
-    if not isinstance(model.backbone, StoredBackbone):
-        raise EexitError("A backbone of your own prepares its inputs in code, which an export cannot hold.")
-    if model.kind == "image":
-        return {"kind": model.kind, "image": asdict(backbone.spec)}
-    backbone.preprocessor.tokenizer.save(str(folder / TOKENIZER))
-    return {"kind": model.kind, "text": asdict(backbone.preprocessor.spec)}
+    preprocessor = plain_preprocessor(model.backbone)
+    if preprocessor is None:
+        return {"kind": model.kind}
+    if isinstance(preprocessor, ImageSpec):
+        return {"kind": model.kind, "image": asdict(preprocessor)}
+    preprocessor.tokenizer.save(str(folder / TOKENIZER))
+    return {"kind": model.kind, "text": asdict(preprocessor.spec)}
 
 
 STATE, EXIT_LOGITS, EXIT_STRANGENESS = "state.", "exit_logits", "exit_strangeness"
