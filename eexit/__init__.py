@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from eexit.models.backbone import PreparedBackbone as PreparedBackbone
     from eexit.pac_bayes.job import BoundSettings as BoundSettings
     from eexit.pac_bayes.job import bound as bound
+    from eexit.pipeline.callback import Certify as Certify
     from eexit.pipeline.certify import certify_logits as certify_logits
     from eexit.pipeline.certify import recalibrate as recalibrate
     from eexit.pipeline.engines import add_engines as add_engines
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from eexit.pipeline.fit import fit as fit
     from eexit.pipeline.fit import fit_language_model as fit_language_model
     from eexit.pipeline.fit import speedup as speedup
+    from eexit.pipeline.own_trainer import ExitDataModule as ExitDataModule
+    from eexit.pipeline.own_trainer import ExitModule as ExitModule
     from eexit.preprocessing import ImageSpec as ImageSpec
     from eexit.preprocessing import TextPreprocessor as TextPreprocessor
     from eexit.preprocessing import TextSpec as TextSpec
@@ -58,10 +61,13 @@ HOMES = {
     "BenchSettings": "eexit.bench",
     "BoundSettings": "eexit.pac_bayes.job",
     "Certificate": "eexit.run.certificate",
+    "Certify": "eexit.pipeline.callback",
     "Claim": "eexit.records",
     "DataSettings": "eexit.data.settings",
     "EagerEngine": "eexit.serving.engines.eager",
     "EexitError": "eexit.errors",
+    "ExitDataModule": "eexit.pipeline.own_trainer",
+    "ExitModule": "eexit.pipeline.own_trainer",
     "Generation": "eexit.generation.generator",
     "GenerationCalibration": "eexit.generation.settings",
     "GenerationSettings": "eexit.generation.settings",

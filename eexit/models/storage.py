@@ -131,7 +131,7 @@ def tensors_fingerprint(tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name, value in tensors.items():
         digest.update(f"{name}{list(value.shape)}".encode())
-        digest.update(value.cpu().contiguous().numpy().data)
+        digest.update(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

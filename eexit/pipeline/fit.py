@@ -28,8 +28,8 @@ from eexit.training.trainers import Trainers
 TaskName = Literal["classification", "language_model"]
 TASKS: dict[str, KindName] = {"classification": "classifier", "language_model": "language_model"}
 SCHEDULE_OPTIONS = ("max_epochs", "max_steps", "accumulate_grad_batches")
-SPEED_OPTIONS = ("workers", "compile", "eval_batch_size")
-"""The training options that change no weight."""
+SPEED_OPTIONS = ("workers", "compile", "eval_batch_size", "gradient_checkpointing")
+"""The training options that may change when a run resumes, since they are about speed and memory."""
 
 
 def fit(
@@ -75,6 +75,35 @@ def fit(
         options: Any option of the method, the data, the model or the training, such as `alpha=0.05`,
             `label_column="intent"` or `regime="joint"`.
     """
+    options.update(tokenizer=tokenizer, backbone=backbone, generation=generation, seed=seed, cache=cache)
+    options.update(engines=engines, cpu_threshold=cpu_threshold, examples=examples)
+    request = request_of(data, model, training, method, task=task, **options)
+    own_task = task_of(TASKS[task])
+    trainers = Trainers(Path(out).expanduser(), {**own_task.trainer_defaults, **(trainer or {})})
+    run = run_fit(trainers, partial(own_task.start_fit, request, trainers), "fit", config)
+    if trainers.is_main:
+        publish(trainers.loggers, run)
+    return run
+
+
+def request_of(
+    data: Data,
+    model: Any,
+    training: TrainingSettings | Mapping[str, Any] | None,
+    method: MethodSettings | Mapping[str, Any] | str | None,
+    *,
+    task: TaskName,
+    tokenizer: Any = None,
+    backbone: Backbone | None = None,
+    generation: GenerationSettings | Mapping[str, Any] | None = None,
+    seed: int = 0,
+    cache: str | Path | None = None,
+    engines: Sequence[str] = (),
+    cpu_threshold: bool = True,
+    examples: int = EXAMPLES,
+    **options: Any,
+) -> Request:
+    """The arguments of `fit`, checked, and sorted into their settings."""
     if task not in TASKS:
         raise EexitError(f"task must be one of {', '.join(TASKS)}; got {task!r}.")
     if isinstance(model, Backbone):
@@ -108,11 +137,7 @@ def fit(
     )
     if loaded is not None and (request.model.keep_head or request.method.follows_model):
         check_same_classifier(loaded, str(request.model.backbone))
-    trainers = Trainers(Path(out).expanduser(), {**own_task.trainer_defaults, **(trainer or {})})
-    run = run_fit(trainers, partial(own_task.start_fit, request, trainers), "fit", config)
-    if trainers.is_main:
-        publish(trainers.loggers, run)
-    return run
+    return request
 
 
 SPEEDUP_TRAINER = {"max_epochs": 5}

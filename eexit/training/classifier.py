@@ -1,7 +1,7 @@
 """A classifier's LightningModule, and its loss."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -76,6 +76,27 @@ class ExitClassifier(LightningModule):
         )
         self.log("train/loss", losses.mean(), batch_size=len(labels))
         return losses.sum() * row_weight
+
+    def fixed_weights(self) -> list[str]:
+        """The names of the backbone's weights that do not train."""
+        parameters = self.network.named_parameters(remove_duplicate=False)
+        return [
+            f"network.{name}"
+            for name, value in parameters
+            if name.startswith(self.backbone_prefix) and not value.requires_grad
+        ]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Leave out the fixed weights. Under LoRA they are nearly all."""
+        for name in self.fixed_weights():
+            del checkpoint["state_dict"][name]
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        own = self.state_dict()
+        fixed = {name: own[name] for name in self.fixed_weights()}
+        return super().load_state_dict(fixed | dict(state_dict), strict, assign)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}

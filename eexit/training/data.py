@@ -11,9 +11,8 @@ import torch
 from lightning.pytorch import LightningDataModule
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
-from eexit import distributed
 from eexit.data.rows import LabelledRows
 from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
@@ -60,23 +59,30 @@ class Share:
     """For this share's augmentation."""
 
 
-class StepSampler(Sampler[Share]):
+class StepSampler(DistributedSampler[Share]):
     """Deals each step's rows to the processes, weighted so that DDP's average is the mean over those rows.
 
     Lightning's own sampler repeats rows to even out the shards. Here a process with no row of its own
-    runs one at weight zero, since DDP needs a backward pass from each.
+    runs one at weight zero, since DDP needs a backward pass from each. A Trainer leaves a
+    `DistributedSampler` in place.
 
     Args:
         lengths: Rows of similar length are batched together, within shuffled pools of a few steps.
     """
 
-    def __init__(self, lengths: Tensor, batch_size: int, seed: int, dealing: Dealing = "each") -> None:
-        self.lengths, self.seed, self.epoch = lengths, seed, 0
+    def __init__(
+        self,
+        lengths: Tensor,
+        batch_size: int,
+        seed: int,
+        dealing: Dealing = "each",
+        rank: int = 0,
+        processes: int = 1,
+    ) -> None:
+        super().__init__(TensorDataset(lengths), processes, rank, seed=seed)
+        self.lengths = lengths
         self.dealing = dealing
-        self.step_size = batch_size * (distributed.world_size() if dealing == "each" else 1)
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self.step_size = batch_size * (processes if dealing == "each" else 1)
 
     def __len__(self) -> int:
         return math.ceil(len(self.lengths) / self.step_size)
@@ -95,9 +101,9 @@ class StepSampler(Sampler[Share]):
             if self.dealing == "whole":
                 yield Share(rows, 1 / len(rows), seed)
                 continue
-            mine = distributed.shard(rows)
-            weight = distributed.world_size() / len(rows) if mine else 0.0
-            yield Share(mine or rows[:1], weight, seed + distributed.rank())
+            mine = rows[self.rank :: self.num_replicas]
+            weight = self.num_replicas / len(rows) if mine else 0.0
+            yield Share(mine or rows[:1], weight, seed + self.rank)
 
 
 STANDARDISING_ROWS = 2048
@@ -179,7 +185,8 @@ class ResumableData(LightningDataModule):
         raise NotImplementedError
 
     def train_dataloader(self) -> DataLoader:
-        sampler = StepSampler(self.train_lengths(), self.settings.batch_size, self.seed, self.dealing)
+        place = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        sampler = StepSampler(self.train_lengths(), self.settings.batch_size, self.seed, self.dealing, *place)
         sampler.set_epoch(self.first_epoch)  # Workers read ahead before Lightning sets the epoch.
         # Its own generator keeps the loader from drawing on the stream that dropout uses.
         return DataLoader(

@@ -1,4 +1,4 @@
-"""The `--training.*` options, and the three regimes as lists of stages. A stage is one `Trainer.fit`."""
+"""The `--training.*` options, and the regimes as lists of stages. A stage is one `Trainer.fit`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -12,7 +12,7 @@ from eexit.inputs import probe_inputs
 from eexit.models import MultiExitModel
 
 Augmentation = Literal["none", "crop", "crop_flip", "resized_crop_flip"]
-Regime = Literal["frozen", "joint", "two_stage"]
+Regime = Literal["frozen", "lora", "joint", "two_stage"]
 
 
 @dataclass
@@ -25,7 +25,8 @@ class TrainingSettings(Settings):
         eval_batch_size: Rows a batch wherever the backbone runs with no gradients.
         optimizer: adamw, or sgd with momentum 0.9.
         head_lr: The peak learning rate for the heads.
-        backbone_lr: The same for the backbone; by default 3e-5 if it is pretrained, else the heads'.
+        backbone_lr: The same for the backbone; by default 3e-5 if it is pretrained, else the heads'. For
+            lora it is the adapters' rate, by default 5e-4.
         weight_decay: Weight decay, on matrices only.
         warmup: The share of steps over which the learning rate rises. It then falls to zero along a cosine.
         exit_weights: Each exit's weight in the loss: uniform, by depth, or one number an exit.
@@ -40,6 +41,11 @@ class TrainingSettings(Settings):
             for features, calibration and test. Texts are tokenised on all cores whatever it is.
         token_cache_gib: The most disk space for the tokens that heads with --model.pooling tokens train on.
             With more tokens than that, a frozen backbone runs in every epoch.
+        lora_rank: The rank of each LoRA adapter.
+        lora_alpha: An adapter's output is scaled by this over its rank; by default twice the rank.
+        lora_dropout: Dropout on each adapter's input.
+        gradient_checkpointing: Save memory while the backbone trains, by running each block again in the
+            backward pass.
     """
 
     prefix = "--training."
@@ -61,9 +67,14 @@ class TrainingSettings(Settings):
     compile: bool = False
     workers: int = 0
     token_cache_gib: float = field(default=8.0, kw_only=True)
+    lora_rank: int = field(default=8, kw_only=True)
+    lora_alpha: float | None = field(default=None, kw_only=True)
+    lora_dropout: float = field(default=0.0, kw_only=True)
+    gradient_checkpointing: bool = field(default=False, kw_only=True)
 
     def check(self) -> None:
-        for name in ("batch_size", "eval_batch_size", "head_lr", "backbone_lr", "patience", "head_epochs"):
+        sizes = ("batch_size", "eval_batch_size", "patience", "head_epochs", "lora_rank")
+        for name in (*sizes, "head_lr", "backbone_lr", "lora_alpha"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise EexitError(f"--training.{name} must be above 0; got {value}.")
         if not 0 <= self.warmup <= 1:
@@ -71,6 +82,13 @@ class TrainingSettings(Settings):
         for name in ("weight_decay", "workers", "distillation", "token_cache_gib"):
             if (value := getattr(self, name)) is not None and not value >= 0:
                 raise EexitError(f"--training.{name} must be 0 or more; got {value}.")
+        if not 0 <= self.lora_dropout < 1:
+            raise EexitError(
+                f"--training.lora_dropout must be at least 0 and below 1; got {self.lora_dropout}."
+            )
+        for name in ("lora_rank", "lora_alpha", "lora_dropout"):
+            if self.regime != "lora" and getattr(self, name) != getattr(TrainingSettings, name):
+                raise EexitError(f"--training.{name} needs --training.regime lora.")
 
     def weights(self, depths: tuple[int, ...]) -> list[float]:
         if isinstance(self.exit_weights, str):
@@ -136,13 +154,15 @@ class Stage:
     trains_backbone: bool
     epochs: int | None = None
     """By default the trainer's."""
+    lora: bool = False
+    """Whether the backbone trains through adapters alone."""
 
 
 def plan_stages(model: MultiExitModel, settings: TrainingSettings) -> list[Stage]:
     weights = settings.weights(model.depths)
     regime = settings.regime or ("frozen" if model.settings.pretrained else "joint")
     if settings.augment != "none" and (regime == "frozen" or model.kind != "image"):
-        raise EexitError("--training.augment needs images, and --training.regime joint or two_stage.")
+        raise EexitError("--training.augment needs images, and --training.regime lora, joint or two_stage.")
     if model.settings.keep_head and regime == "frozen":
         weights = [*weights[:-1], 0.0]
     return stages_of(regime, weights, settings.head_epochs)
@@ -151,6 +171,8 @@ def plan_stages(model: MultiExitModel, settings: TrainingSettings) -> list[Stage
 def stages_of(regime: Regime, weights: list[float], head_epochs: int) -> list[Stage]:
     if regime == "frozen":
         return [Stage("heads", weights, trains_backbone=False)]
+    if regime == "lora":
+        return [Stage("lora", weights, trains_backbone=True, lora=True)]
     if regime == "joint" or len(weights) == 1:
         return [Stage("joint", weights, trains_backbone=True)]
     return [

@@ -1,23 +1,21 @@
 """Running the stages of training, each with its own Trainer."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from torch import nn
-from torch._dynamo.exc import BackendCompilerFailed
 
 from eexit.callbacks import PathwiseCalibration
 from eexit.data.rows import LabelledRows
-from eexit.errors import EexitError
 from eexit.methods.settings import MethodSettings
 from eexit.models import MultiExitModel
 from eexit.models.flops import FlopsModel
 from eexit.models.heads import TokenHeads
 from eexit.run.certificate import CHECKPOINTS
+from eexit.training.blocks import MemorySaver, add_lora, compiled, listed_blocks, merge_lora
 from eexit.training.checkpoints import StageCheckpoints, share_weights
 from eexit.training.classifier import ExitClassifier
 from eexit.training.data import FeatureData, RawData, ResumableData, TokenData
@@ -28,24 +26,8 @@ from eexit.training.trainers import Trainers
 logger = logging.getLogger("eexit")
 
 
-@contextmanager
-def compiled(blocks: Sequence[nn.Module]) -> Iterator[None]:
-    """Blocks of one class share their code. They are eager again afterwards, as calibration needs them."""
-    if not blocks:
-        raise EexitError("--training.compile needs the backbone's blocks as modules, in a tuple `stages`.")
-    for block in blocks:
-        block.compile()
-    try:
-        yield
-    except BackendCompilerFailed as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise EexitError(f"--training.compile failed here, so leave it out. {cause}") from error
-    finally:
-        for block in blocks:
-            block._compiled_call_impl = None  # Module.compile has no inverse.
-
-
 FINE_TUNING_LR = 3e-5
+LORA_LR = 5e-4
 FROZEN_DISTILLATION = 2.0
 
 
@@ -95,12 +77,8 @@ class Training:
 
     def run(self, stage: Stage, cache: FeatureCache | None) -> None:
         """Train or resume one stage, and leave its best epoch's weights in the model."""
-        model, settings = self.model, self.settings
-        if settings.distillation is None and not stage.trains_backbone:
-            settings = replace(settings, distillation=FROZEN_DISTILLATION)
-        freeze_for(stage, model)
-        if not stage.trains_backbone:
-            model.heads.start_at_label_shares(self.train.labels.bincount(minlength=model.n_labels).float())
+        model = self.model
+        settings = start_stage(stage, model, self.train, self.settings, self.seed)
         roles = (model, self.train, self.design, settings, self.seed)
         data: RawData
         network: nn.Module
@@ -116,30 +94,51 @@ class Training:
             data, network = FeatureData(cache, *roles), model.heads
         if not stage.trains_backbone:
             data.standardise()
-        backbone_lr = settings.backbone_lr or (
-            FINE_TUNING_LR if model.settings.pretrained else settings.head_lr
-        )
-        module = ExitClassifier(network, stage.exit_weights, settings, backbone_lr, self.seed)
+        rate = backbone_lr(stage, settings, model.settings.pretrained, settings.head_lr)
+        module = ExitClassifier(network, stage.exit_weights, settings, rate, self.seed)
         if not stage.trains_backbone:
             model.backbone.eval()
-        blocks = getattr(model.backbone, "stages", ()) if settings.compile and stage.trains_backbone else None
-        run_stage(self.trainers, stage, module, data, self.epoch_metrics(stage, data), blocks)
+        metrics = epoch_metrics(stage, data, self.flops, self.method)
+        run_stage(self.trainers, stage, module, data, metrics, model.backbone)
         share_weights(model)
 
-    def epoch_metrics(self, stage: Stage, data: RawData) -> PathwiseCalibration:
-        lengths, rows = self.model.lengths(self.design.inputs).sort(stable=True)
-        return PathwiseCalibration(
-            rows.tolist(),
-            self.method,
-            self.flops.costs(lengths),
-            256 if type(data) is FeatureData else self.settings.eval_batch_size,
-            data.design_batch,
-            stage.exit_weights,
-            dimension=self.model.backbone.token_width or self.model.heads.widths[-1],
-            train=range(len(self.train)),
-            train_collate_fn=data.plain_train_batch,
-            n_train=len(self.train),
-        )
+
+def start_stage(
+    stage: Stage, model: MultiExitModel, train: LabelledRows, settings: TrainingSettings, seed: int
+) -> TrainingSettings:
+    """Make the model ready to train, and give the settings with this stage's defaults."""
+    if stage.lora:
+        add_lora(model.backbone, settings, seed)
+    freeze_for(stage, model)
+    if stage.trains_backbone:
+        return settings
+    model.heads.start_at_label_shares(train.labels.bincount(minlength=model.n_labels).float())
+    return (
+        settings if settings.distillation is not None else replace(settings, distillation=FROZEN_DISTILLATION)
+    )
+
+
+def backbone_lr(stage: Stage, settings: TrainingSettings, pretrained: bool, from_scratch: float) -> float:
+    return settings.backbone_lr or (LORA_LR if stage.lora else FINE_TUNING_LR if pretrained else from_scratch)
+
+
+def epoch_metrics(
+    stage: Stage, data: RawData, flops: FlopsModel, method: MethodSettings
+) -> PathwiseCalibration:
+    model = data.model
+    lengths, rows = model.lengths(data.design.inputs).sort(stable=True)
+    return PathwiseCalibration(
+        rows.tolist(),
+        method,
+        flops.costs(lengths),
+        256 if type(data) is FeatureData else data.settings.eval_batch_size,
+        data.design_batch,
+        stage.exit_weights,
+        dimension=model.backbone.token_width or model.heads.widths[-1],
+        train=range(len(data.train)),
+        train_collate_fn=data.plain_train_batch,
+        n_train=len(data.train),
+    )
 
 
 def run_stage(
@@ -147,17 +146,20 @@ def run_stage(
     stage: Stage,
     module: ExitClassifier,
     data: ResumableData,
-    epoch_metrics: PathwiseCalibration,
-    to_compile: Sequence[nn.Module] | None,
+    metrics: PathwiseCalibration,
+    backbone: nn.Module,
 ) -> None:
+    """Fit or resume, load the best epoch's weights, and merge any adapters."""
+    settings, compiles = module.settings, module.settings.compile and stage.trains_backbone
     checkpoints = StageCheckpoints(trainers.folder / CHECKPOINTS / stage.name)
-    callbacks = [epoch_metrics, *checkpoints.callbacks(module.settings.patience)]
+    saving = [MemorySaver(backbone, settings)] if stage.trains_backbone else []
+    callbacks = [metrics, *saving, *checkpoints.callbacks(settings.patience)]
     trainer = trainers.make(callbacks, stage.epochs, checkpoints.folder)
     resume = checkpoints.resume_path()
     if resume:
         logger.info("Resuming from %s.", resume)
     if stage.trains_backbone:
-        each = module.settings.batch_size
+        each = settings.batch_size
         processes = trainers.layout.processes
         batches = trainer.accumulate_grad_batches
         logger.info(
@@ -167,6 +169,10 @@ def run_stage(
             processes,
             batches,
         )
-    with nullcontext() if to_compile is None else compiled(to_compile):
-        trainers.fit(trainer, module, data, resume)
-    checkpoints.load_best(module)
+    try:
+        with compiled(listed_blocks(backbone, "compile")) if compiles else nullcontext():
+            trainers.fit(trainer, module, data, resume)
+        checkpoints.load_best(module)
+    finally:  # The backbone may be the user's own object.
+        if stage.lora:
+            merge_lora(backbone)

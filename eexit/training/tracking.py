@@ -65,10 +65,12 @@ def log_exit_histogram(
         logger.experiment.log({name: wandb.Histogram(np_histogram=(list(counts), edges))})
 
 
-def publish(loggers: Sequence[Logger], run: Run) -> None:
-    """The run is finished by now, so a failure here costs it nothing."""
+def publish(loggers: Sequence[Logger], run: Run, finish: bool = True) -> None:
+    """Upload the run, and with `finish` end W&B's. The run is saved by now, so a failure costs it nothing."""
     try:
         upload(loggers, run)
+        for logger in wandb_loggers(loggers) if finish else ():
+            logger.experiment.finish()
     except Exception as error:
         if not raised_in_wandb(error):
             raise
@@ -79,7 +81,8 @@ def publish(loggers: Sequence[Logger], run: Run) -> None:
 def upload(loggers: Sequence[Logger], run: Run) -> None:
     """Put the certificate and the test metrics in the summary, and the run in an artifact."""
     metrics = run.metrics
-    log_exit_histogram(loggers, "test/exits", metrics["exit_depths"], metrics["exit_counts"])
+    if metrics["n_test"]:
+        log_exit_histogram(loggers, "test/exits", metrics["exit_depths"], metrics["exit_counts"])
     for logger in wandb_loggers(loggers):
         import wandb
 
@@ -90,4 +93,3 @@ def upload(loggers: Sequence[Logger], run: Run) -> None:
             if (run.folder / name).exists():
                 artifact.add_file(str(run.folder / name))
         tracked.log_artifact(artifact)
-        tracked.finish()

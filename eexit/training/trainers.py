@@ -210,6 +210,23 @@ class Trainers:
         return open_run(self.folder)
 
 
+class OwnTrainer(Trainers):
+    """The processes of a Trainer that the user has set up and started, for the work that follows training."""
+
+    def __init__(self, folder: Path, trainer: Trainer) -> None:
+        self.folder = folder
+        self.options = {"max_epochs": trainer.max_epochs, "precision": trainer.precision}
+        self.loggers = list(trainer.loggers)
+        self.layout = Layout(trainer.num_devices, trainer.num_nodes)
+        self.is_main = trainer.is_global_zero
+        self.device = trainer.strategy.root_device
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.logged_once(), distributed.sharing(self.layout.processes):
+            yield
+
+
 def asks_for_ddp(options: Mapping[str, Any]) -> bool:
     return options.get("strategy", "auto") != "auto" or options.get("num_nodes", 1) > 1
 

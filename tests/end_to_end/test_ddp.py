@@ -76,6 +76,8 @@ def runs(fit_text, checkpoint, trained_classifier, role_files, tmp_path_factory)
             "model": {"pooling": "attention", "dropout": 0},
         }
         if processes < 4:
+            lora = {"regime": "lora", "gradient_checkpointing": True}
+            jobs["lora"] = jobs["gradients"] | {"training": jobs["gradients"]["training"] | lora}
             jobs["attention"]["method"] = {"out_of_scope": True}
             jobs["speedup"] = {
                 "training": TRAINING,
@@ -127,6 +129,11 @@ def test_training_on_uneven_and_empty_shards_equals_training_in_one_process(runs
         assert rank["metrics"] == pytest.approx(read(runs / "1/gradients.0")["metrics"], rel=1e-3)
     one, many = (load_file(runs / str(count) / "gradients/weights.safetensors") for count in (1, processes))
     torch.testing.assert_close(many, one, atol=1e-4, rtol=1e-3)
+
+
+def test_lora_gives_the_same_weights_on_two_processes(runs):
+    one, two = (load_file(runs / count / "lora/weights.safetensors") for count in "12")
+    torch.testing.assert_close(two, one, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("processes", PROCESSES)

@@ -107,6 +107,22 @@ def test_a_frozen_fit_moves_only_adapters_and_held_out_text_moves_nothing(
     assert len(saved) == 2 and first["adapters.0.weight"].any() and runs[0].certificate.frozen_backbone
 
 
+def test_lora_moves_only_the_blocks_matrices_and_resumes(fit_lines, model, tmp_path):
+    training = {"regime": "lora", "lora_rank": 2, "backbone_lr": 0.02, "gradient_checkpointing": True}
+    options = {"training": training, "model": {"exits": [2]}}
+    trainer = {"max_epochs": 2, "precision": "bf16-mixed"}
+    with pytest.raises(Stop):
+        fit_lines(
+            tmp_path / "broken", "gpt_neox", trainer=trainer | {"callbacks": [StopInSecondEpoch()]}, **options
+        )
+    runs = [fit_lines(tmp_path / out, "gpt_neox", trainer=trainer, **options) for out in ("whole", "broken")]
+    assert runs[0].certificate == runs[1].certificate
+    stored = weights_of(runs[0].folder)
+    for name, value in model.decoder.named_parameters():
+        rank = torch.linalg.matrix_rank(torch.atleast_2d(stored[f"decoder.{name}"] - value.detach()), 1e-5)
+        assert rank == 2 * (name.startswith("blocks.") and value.ndim == 2), name
+
+
 def test_a_resumed_run_equals_an_unbroken_one(fit_lines, write_lines, tmp_path):
     options = {
         "training": {"regime": "two_stage", "layer_dropout": 0.3, "epoch_tokens": 200},

@@ -74,7 +74,7 @@ def fit(folder, role_files, backbone, **options):
 
 
 def test_a_prepared_backbones_export_is_served_without_its_code(role_files, tmp_path):
-    run = fit(tmp_path / "run", role_files, Encoder(), regime="joint", backbone_lr=0.02, batch_size=16)
+    run = fit(tmp_path / "run", role_files, Encoder(), regime="lora", backbone_lr=0.02, batch_size=16)
     eexit.export(run.folder, tmp_path / "export", backbone=Encoder())
     expected = eexit.load(run.folder, backbone=Encoder())(TEXTS)
     exported = eexit.load(tmp_path / "export")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from eexit.errors import EexitError
-from eexit.training.stages import compiled
+from eexit.training.blocks import compiled
 
 
 def test_blocks_are_compiled_only_while_they_train(fit_text, tmp_path):

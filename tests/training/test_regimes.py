@@ -102,6 +102,7 @@ def test_the_best_epoch_is_certified_and_the_last_is_kept_for_resuming(fit_text,
         ({"regime": "frozen", "head_lr": np.float64(0.03), "batch_size": np.int64(64)}, Interrupt(2)),
         ({"regime": "joint", "workers": 1}, Interrupt(1)),
         ({"regime": "two_stage", "head_epochs": 3}, Interrupt(6)),
+        ({"regime": "lora", "lora_dropout": 0.1}, Interrupt(2)),
         ({"regime": "frozen", "patience": 1, "head_lr": 3.0, "warmup": 0.9}, InterruptAtEnd()),
     ],
 )

@@ -78,10 +78,23 @@ RESNET = Family(
 )
 
 
+class HalvingBlock(nn.Module):
+    """The first block of a ConvNeXt stage, with the steps before it that halve the map."""
+
+    def __init__(self, halving: nn.ModuleList, layer: nn.Module) -> None:
+        super().__init__()
+        self.halving = halving
+        self.layer = layer
+
+    def forward(self, maps: Tensor) -> Tensor:
+        for step in self.halving:
+            maps = step(maps)
+        return self.layer(maps)
+
+
 def convnext_blocks(base: Any) -> Sequence[nn.Module]:
-    """A stage's first block includes the step that halves the map."""
     return [
-        layer if place else nn.Sequential(*stage.downsampling_layer, layer)
+        layer if place else HalvingBlock(stage.downsampling_layer, layer)
         for stage in base.encoder.stages
         for place, layer in enumerate(stage.layers)
     ]

@@ -128,8 +128,18 @@ class ClassifierFit(Fit):
 
     @classmethod
     def on_data(cls, request: Request, trainers: Trainers) -> Self:
+        cls.check(request, trainers)
+        request, model, roles, scope = cls.attach(request)
+        return cls(request, trainers, model, roles, scope)
+
+    @staticmethod
+    def check(request: Request, trainers: Trainers) -> None:
+        """Refuse an engine that cannot run here."""
+        plan_engines(request.engines or (), trainers.device)
+
+    @classmethod
+    def attach(cls, request: Request) -> tuple[Request, MultiExitModel, Roles, Scope]:
         """Deal the request's data, attach new heads, and keep apart the inputs that the model sees as one."""
-        plan_engines(request.engines or (), trainers.device)  # One that cannot run is refused at once.
         method, backbone, classes = request.method, request.backbone, tuple[str, ...]()
         if method.follows_model:
             request = replace(request, model=request.model.updated(keep_head=True))
@@ -151,7 +161,7 @@ class ClassifierFit(Fit):
         check_fits(method, model, roles)
         for role in FITTED:
             report_truncated(model.count_truncated(roles.rows[role].inputs), role)
-        return cls(request, trainers, model, roles, scope)
+        return request, model, roles, scope
 
     @classmethod
     def first_model(cls, request: Request, backbone: Backbone) -> ModelSettings:
@@ -159,9 +169,10 @@ class ClassifierFit(Fit):
         return request.model
 
     def identity(self) -> dict[str, Any]:
-        rows = [(role.keys.tolist(), role.labels.tolist()) for role in (self.job.train, self.job.design)]
         return {
-            "set of train and design rows": fingerprint_value([rows, self.model.n_labels]),
+            "set of train and design rows": fitted_fingerprint(
+                self.job.train, self.job.design, self.model.n_labels
+            ),
             "backbone": weights_fingerprint(self.model.backbone),
         }
 
@@ -250,6 +261,12 @@ class ClassifierFit(Fit):
             strange=strange,
             save_model=partial(save_model, model=self.model, columns=self.roles.columns),
         )
+
+
+def fitted_fingerprint(train: LabelledRows, design: LabelledRows, n_labels: int) -> str:
+    return fingerprint_value(
+        [[(role.keys.tolist(), role.labels.tolist()) for role in (train, design)], n_labels]
+    )
 
 
 def check_fits(method: MethodSettings, model: MultiExitModel, roles: Roles) -> None:

@@ -1,7 +1,7 @@
 """Training a language model's exits: its loss, its LightningModule, its batches and the stages."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -24,11 +24,12 @@ from eexit.tasks.language.positions import (
     every_position,
     training_windows,
 )
+from eexit.training.blocks import add_lora
 from eexit.training.checkpoints import share_weights
 from eexit.training.classifier import ExitClassifier
 from eexit.training.data import ResumableData, Share
 from eexit.training.settings import LanguageTrainingSettings, Stage, stages_of
-from eexit.training.stages import FINE_TUNING_LR, run_stage
+from eexit.training.stages import backbone_lr, run_stage
 from eexit.training.trainers import Trainers
 
 logger = logging.getLogger("eexit")
@@ -112,6 +113,8 @@ class ExitLanguageModel(ExitClassifier):
         seed: int,
     ) -> None:
         network.decoder.requires_grad_(stage.trains_backbone)
+        if stage.lora:
+            add_lora(network.decoder, settings, seed)
         for adapter, weight in zip(network.adapters, stage.exit_weights, strict=False):
             adapter.requires_grad_(weight > 0)
         weights = [*stage.exit_weights[:-1], stage.exit_weights[-1] * stage.trains_backbone]
@@ -132,16 +135,6 @@ class ExitLanguageModel(ExitClassifier):
         loss = vocabulary_loss(self.states(inputs), head, labels, self.exit_weights, distillation)
         self.log("train/loss", loss / len(labels), batch_size=len(labels))
         return loss * token_weight
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """A frozen decoder is left out."""
-        if not self.network.decoder.head.weight.requires_grad:
-            checkpoint["state_dict"] = self.network.adapters.state_dict(prefix="network.adapters.")
-
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> Any:
-        return super().load_state_dict(self.state_dict() | dict(state_dict), strict, assign)
 
 
 ROWS_AT_ONCE = 4096
@@ -277,7 +270,7 @@ def plan_language_stages(
     """With no adapter, a frozen backbone leaves nothing to train."""
     regime = settings.regime or ("frozen" if pretrained else "joint")
     if settings.layer_dropout and regime == "frozen":
-        raise EexitError("--training.layer_dropout needs --training.regime joint or two_stage.")
+        raise EexitError("--training.layer_dropout needs --training.regime lora, joint or two_stage.")
     stages = stages_of(regime, settings.weights(model.depths), settings.head_epochs)
     return [stage for stage in stages if stage.trains_backbone or model.adapters]
 
@@ -313,7 +306,7 @@ class LanguageTraining:
     def run(self, stage: Stage) -> None:
         """Train or resume one stage, and leave its best epoch's weights in the model."""
         settings = self.settings_for(stage)
-        rate = settings.backbone_lr or (FINE_TUNING_LR if self.pretrained else FROM_SCRATCH_LR)
+        rate = backbone_lr(stage, settings, self.pretrained, FROM_SCRATCH_LR)
         module = ExitLanguageModel(self.model, stage, settings, rate, self.seed)
         data = self.data(stage, settings)
         if self.trainers.is_main:
@@ -322,8 +315,7 @@ class LanguageTraining:
                 "the model" if stage.trains_backbone else "the adapters",
             )
             logger.info("Training %s on %s tokens.", trained, f"{tokens:,}")
-        blocks = self.model.decoder.stages if settings.compile and stage.trains_backbone else None
-        run_stage(self.trainers, stage, module, data, self.epoch_metrics(stage, data), blocks)
+        run_stage(self.trainers, stage, module, data, self.epoch_metrics(stage, data), self.model.decoder)
         share_weights(self.model)
 
     def settings_for(self, stage: Stage) -> LanguageTrainingSettings:
