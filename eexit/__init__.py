@@ -7,6 +7,8 @@ editors read the same names below.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from eexit.errors import naming_full_install
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from eexit.run.certificate import Certificate as Certificate
     from eexit.run.folder import Run as Run
     from eexit.run.folder import open_run as open_run
+    from eexit.run.sharing import push as push
     from eexit.serving.engines.choice import register_engine as register_engine
     from eexit.serving.engines.eager import EagerEngine as EagerEngine
     from eexit.serving.predictor import Predictor as Predictor
@@ -97,6 +100,7 @@ HOMES = {
     "fit_language_model": "eexit.pipeline.fit",
     "load": "eexit.serving.predictor",
     "open_run": "eexit.run.folder",
+    "push": "eexit.run.sharing",
     "recalibrate": "eexit.pipeline.certify",
     "register_engine": "eexit.serving.engines.choice",
     "register_method": "eexit.methods",
@@ -110,7 +114,8 @@ if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of 
     def __getattr__(name: str) -> Any:
         if name not in HOMES:
             raise AttributeError(f"module 'eexit' has no attribute {name!r}")
-        return getattr(importlib.import_module(HOMES[name]), name)
+        with naming_full_install(f"eexit.{name}"):
+            return getattr(importlib.import_module(HOMES[name]), name)
 
     def __dir__() -> list[str]:
         return [*HOMES, "__version__"]

@@ -5,14 +5,21 @@ import json
 import random
 import string
 from pathlib import Path
+from types import SimpleNamespace
 
 import timm
 import torch
 import transformers
 from safetensors.torch import save_file
 
+import eexit
+from eexit.data.rows import Columns
+from eexit.methods.pathwise import PathwiseRule
+from eexit.models import MultiExitModel
+from eexit.models.adapters import load_backbone
 from eexit.pipeline.certify import assess
 from eexit.run.certificate import Arithmetic
+from eexit.serving.engines.eager import EagerEngine
 from eexit.tasks import Evidence
 
 TEXT_FAMILIES = ("bert", "distilbert", "roberta", "gpt2")
@@ -174,6 +181,21 @@ def certificate_of(settings, outputs, label_names):
         arithmetic=Arithmetic(engine="external", precision="float32"),
     )
     return assess(Path("unused"), settings, evidence).run.certificate
+
+
+def untrained(folder, kind):
+    """A predictor with as many labels as the checkpoint has, and no run."""
+    settings = eexit.ModelSettings(folder, exits=[1])
+    model = MultiExitModel(load_backbone(settings), settings, 2, kind).eval()
+    run = SimpleNamespace(
+        certificate=SimpleNamespace(certified=True, kind="classifier", details={}),
+        rule=PathwiseRule(schedule=(0,), threshold=1.0),
+        label_names=["no", "yes"],
+        columns=Columns.restored({"kind": kind, "inputs": ["input"], "label": "label"}),
+        folder=folder,
+        bounds_under=lambda rule: (),
+    )
+    return eexit.Predictor(run, EagerEngine(model))
 
 
 CLASSIFIER_LABELS = ["fruit", "animal", "colour"]

@@ -13,7 +13,7 @@ from eexit.errors import EexitError
 
 ENGINES_HELP = "Engines to calibrate besides eager, each with its own threshold, such as [eager-bf16,graphs]."
 
-NOT_POLICY = {"run", "data", "inputs", "groups", "monitor", "backbone", "engine", "device"}
+NOT_POLICY = {"run", "data", "inputs", "groups", "monitor", "audit", "backbone", "engine", "device"}
 NOT_POLICY |= {"batch_size", "window", "max_wait", "on_error"}
 
 NAMES = re.compile(r"\.out|.*\.data\.(path|name|train|design|calibration|test|strange)|.*_columns?")

@@ -21,6 +21,7 @@ from eexit.data.tables import Limits
 from eexit.data.unlabelled import InputRow, estimated_rows, scan_inputs
 from eexit.errors import EexitError
 from eexit.generation.settings import GenerateOptions
+from eexit.run.hub import serving_folder
 from eexit.serving.predictor import load
 from eexit.serving.results import Line, Write, check_out, json_line, kept_names, results_file
 from eexit.serving.rows import Prediction, as_input, read_ahead
@@ -162,6 +163,9 @@ def predict_command(args: list[str]) -> None:
     parser.add_argument(
         "--monitor", action="store_true", help="Warn if the inputs drift from the calibration rows."
     )
+    parser.add_argument(
+        "--audit", type=float, default=0.0, help="For a speedup, the share to check with the full model."
+    )
     parser.add_argument("--window", type=int | None, help="Rows read ahead; by default 64 batches.")
     parser.add_argument("--max_wait", type=float | None, help="Seconds that a row may wait for its window.")
     options = parser.parse_args(args)
@@ -169,6 +173,7 @@ def predict_command(args: list[str]) -> None:
     if out:
         check_out(out, Path(options.file).expanduser())
     predictor = load(options.run, engine=options.engine, device=options.device, threads=options.threads)
+    audit = predictor.audit(options.audit) if options.audit else None
     answering = Answering(options.file, predictor.columns, options, kept_columns(options.keep or ()))
     inputs, groups = tee(answering.rows())
     predictions = predictor.predictions(
@@ -178,6 +183,7 @@ def predict_command(args: list[str]) -> None:
         max_wait=options.max_wait,
         groups=(row.group for row in groups),
         monitor=predictor.monitor() if options.monitor else None,
+        audit=audit,
         on_error=answering.on_error,
         **policy_of(options),
     )
@@ -187,6 +193,8 @@ def predict_command(args: list[str]) -> None:
         else:
             answering.print_all(predictions)
     finally:
+        if audit:
+            logger.info("%d of %d audited rows differ from the full model.", audit.disagreements, audit.rows)
         if predictor.truncated:
             logging.getLogger("eexit").warning(
                 "%d input texts were cut to the model's length.", predictor.truncated
@@ -220,7 +228,7 @@ def generate_command(args: list[str]) -> None:
     from eexit.generation.generator import load_generator
     from eexit.run.folder import open_run
 
-    run = open_run(given.run)
+    run = open_run(serving_folder(given.run), evidence=False)
     generator = load_generator(run, given.device)
     if given.from_file:
         continue_rows(generator, Answering(given.prompt, run.columns, given), options)

@@ -3,6 +3,8 @@
 It needs no torch, so that an export can be monitored.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -94,3 +96,39 @@ class DriftMonitor:
     def rank(self, counts: np.ndarray, place: int) -> float:
         counts[place] += 1
         return float((counts[:place].sum() + self.random.random() * counts[place]) / counts.sum())
+
+
+ROWS_BETWEEN_FALSE_ALARMS = 1_000_000
+WORSE = 5
+"""The detector is quickest for disagreements that have become this many times as common as promised."""
+
+
+class DisagreementDetector:
+    """Notices when rows agree less often than promised: the Shiryaev-Roberts procedure, a relative of CUSUM.
+
+    Its statistic sums, over every row at which a change may have begun, the likelihood ratio of the rows
+    since. While each row agrees with at least the promised probability, that grows by at most 1 a row in
+    expectation. So the mean number of rows until it reaches `rows_between_false_alarms` is at least as many.
+    """
+
+    def __init__(
+        self, agreement: float, rows_between_false_alarms: float = ROWS_BETWEEN_FALSE_ALARMS
+    ) -> None:
+        if not rows_between_false_alarms >= 1:
+            raise EexitError(f"rows_between_false_alarms must be 1 or more; got {rows_between_false_alarms}.")
+        self.agreement = agreement
+        self.threshold = rows_between_false_alarms
+        promised = 1 - agreement
+        changed = min(WORSE * promised, (1 + promised) / 2)
+        self.ratios = ((1 - changed) / agreement, changed / promised)
+        self.statistic = 0.0
+
+    def update(self, differs: Iterable[bool]) -> list[int]:
+        """Take whether each row differs. The result has the places of those that raised an alarm."""
+        alarms = []
+        for place, differed in enumerate(differs):
+            self.statistic = (self.statistic + 1) * self.ratios[differed]
+            if self.statistic >= self.threshold:
+                alarms.append(place)
+                self.statistic = 0.0
+        return alarms

@@ -12,7 +12,7 @@ from eexit.files import atomic, to_json, write_text
 from eexit.generation.settings import SignalName
 from eexit.generation.signals import Weights
 from eexit.methods.base import Record
-from eexit.run.certificate import GENERATION, GENERATION_WEIGHTS, read_json
+from eexit.run.certificate import GENERATION, GENERATION_WEIGHTS, PROMPT_TENSORS, read_json
 
 
 class ExactChoice(Record):
@@ -83,15 +83,13 @@ class Plan(Record):
 
 def with_prompts(weights: Weights, prompts: Sequence[Sequence[int]]) -> Weights:
     """The test prompts, end to end, in place of any that were there."""
-    stored = {"prompts": list(chain.from_iterable(prompts)), "prompt_lengths": list(map(len, prompts))}
-    return weights | {name: torch.tensor(values, dtype=torch.int64) for name, values in stored.items()}
+    stored = zip(PROMPT_TENSORS, (list(chain.from_iterable(prompts)), list(map(len, prompts))), strict=True)
+    return weights | {name: torch.tensor(values, dtype=torch.int64) for name, values in stored}
 
 
 def stored_prompts(weights: Weights) -> list[list[int]]:
-    if "prompts" not in weights:
-        return []
-    tokens = iter(weights["prompts"].tolist())
-    return [list(islice(tokens, length)) for length in weights["prompt_lengths"].tolist()]
+    tokens, lengths = (iter(weights[name].tolist() if name in weights else ()) for name in PROMPT_TENSORS)
+    return [list(islice(tokens, length)) for length in lengths]
 
 
 def write_plan(folder: Path, plan: Plan, weights: Weights) -> None:

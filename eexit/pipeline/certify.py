@@ -19,6 +19,7 @@ from eexit.methods.base import Rule
 from eexit.methods.method import Method
 from eexit.methods.search import check_method, inherited_settings
 from eexit.methods.settings import MethodSettings, as_method
+from eexit.metrics.routed import drift_scores
 from eexit.models.backbone import Backbone
 from eexit.records import Metrics
 from eexit.run import KINDS
@@ -33,7 +34,16 @@ from eexit.run.certificate import (
 )
 from eexit.run.folder import Command, EngineRule, Run, open_run
 from eexit.run.logits import Source, read_outputs, read_scope, screen
-from eexit.run.writing import Assessment, check_out, finish, new_run, stored_rule, write_origin, write_rows
+from eexit.run.writing import (
+    Assessment,
+    check_out,
+    finish,
+    new_run,
+    stored_rule,
+    write_monitor_scores,
+    write_origin,
+    write_rows,
+)
 from eexit.tasks import EXAMPLES, EngineOutputs, Evidence, Request, task_of
 from eexit.tasks.scope import for_promise, scope_of_logits
 
@@ -118,6 +128,9 @@ def write_run(assessment: Assessment, evidence: Evidence) -> Run:
     """Finish a folder that has been begun."""
     evidence.save(assessment.run.folder, assessment.run.settings)
     write_rows(assessment.run.folder, evidence.hashes)
+    if evidence.kind == "classifier":
+        calibration = evidence.outputs["calibration"].main
+        write_monitor_scores(assessment.run.folder, drift_scores(calibration, range(calibration.n_exits)))
     return finish(assessment)
 
 

@@ -4,7 +4,7 @@ import pkgutil
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from eexit.errors import EexitError
+from eexit.errors import EexitError, naming_full_install
 
 KindName = Literal["classifier", "language_model", "logits", "export"]
 DEFAULT_ENGINE = "eager"
@@ -26,7 +26,8 @@ class Kind:
     """What it adds to the summary and the report."""
 
     def code(self, part: Literal["task", "predictor", "sections"]) -> Any:
-        return pkgutil.resolve_name(getattr(self, part))
+        with naming_full_install("A run, unlike its export (`eexit export`),"):
+            return pkgutil.resolve_name(getattr(self, part))
 
     def check_options(self, **options: Any) -> None:
         """Refuse the options that were given, and that this kind does not take."""

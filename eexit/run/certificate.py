@@ -41,7 +41,11 @@ EMBEDDING = "embedding.onnx"
 REFERENCE = "reference.npz"
 
 MODEL_FILES = (WEIGHTS, MODEL, TOKENIZER)
-FINGERPRINTED = (*MODEL_FILES, DETECTORS, RULE, ROWS, LOGITS, STATES, GENERATION, GENERATION_WEIGHTS)
+EVIDENCE = (ROWS, LOGITS, STATES)
+"""What measuring and recalibrating read. Serving does not, and works without them."""
+FINGERPRINTED = (*MODEL_FILES, DETECTORS, RULE, REFERENCE, *EVIDENCE, GENERATION, GENERATION_WEIGHTS)
+PROMPT_TENSORS = ("prompts", "prompt_lengths")
+"""Those in GENERATION_WEIGHTS that hold the user's test prompts. Only `bench` reads them."""
 RESERVED = (*FINGERPRINTED, CHECKPOINTS, CONFIG, DIAGNOSTICS, LOGS, METRICS, ORIGIN, PUBLISHED, REPORT)
 
 
@@ -52,18 +56,28 @@ def read_json(path: Path) -> Any:
         raise EexitError(f"{path} is cut off or damaged: {error}") from error
 
 
+def sealed(certificate: dict[str, Any], files: Mapping[str, str]) -> dict[str, Any]:
+    """The certificate with these fingerprints of files, and one of itself."""
+    stored = json.loads(to_json(certificate | {"fingerprints": dict(files)}))
+    stored["fingerprints"]["certificate"] = fingerprint_value(stored)
+    return stored
+
+
 def write_sealed(folder: Path, certificate: dict[str, Any], names: Iterable[str]) -> None:
     """Write the certificate with a fingerprint of each of these files that exists, and one of itself."""
     files = {name: fingerprint_file(folder / name) for name in names if (folder / name).exists()}
-    stored = json.loads(to_json(certificate | {"fingerprints": files}))
-    stored["fingerprints"]["certificate"] = fingerprint_value(stored)
     if not (folder / ".gitattributes").exists():  # Git could take a small binary file for text.
         write_text(folder / ".gitattributes", "* -text\n")
-    write_text(folder / CERTIFICATE, to_json(stored))
+    write_text(folder / CERTIFICATE, to_json(sealed(certificate, files)))
 
 
 def read_sealed(folder: Path) -> dict[str, Any]:
     path = folder / CERTIFICATE
+    if not path.exists() and folder.parts[:1] == ("hf:",):
+        raise EexitError(
+            f"This needs a folder, and a hub address only predicts. Fetch a run that was pushed with "
+            f"--evidence by `hf download {'/'.join(folder.parts[1:3])} --local-dir FOLDER`."
+        )
     if not path.exists():
         raise EexitError(f"{folder} is not a run folder: it has no {CERTIFICATE}.")
     stored = read_json(path)
@@ -95,8 +109,14 @@ def check_files(folder: Path, fingerprints: Mapping[str, str], names: Iterable[s
             raise EexitError(f"{folder / name} {problem}. Restore it, or fit and certify again.")
 
 
-def check_export(folder: Path, fingerprints: Mapping[str, str]) -> None:
-    check_files(folder, fingerprints, sorted({MANIFEST, *fingerprints} - {"certificate"}))
+def without_evidence(names: Iterable[str]) -> list[str]:
+    """Those of these files that serving reads."""
+    return [name for name in names if name not in EVIDENCE]
+
+
+def check_export(folder: Path, fingerprints: Mapping[str, str], evidence: bool = True) -> None:
+    names = sorted({MANIFEST, *fingerprints} - {"certificate"})
+    check_files(folder, fingerprints, names if evidence else without_evidence(names))
 
 
 class Arithmetic(Record):

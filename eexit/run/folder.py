@@ -37,6 +37,7 @@ from eexit.run.certificate import (
     check_files,
     read_certificate,
     read_json,
+    without_evidence,
 )
 
 CLUSTERS = "clusters"
@@ -111,9 +112,19 @@ class Run:
     def has_model(self) -> bool:
         return MODEL in self.certificate.fingerprints
 
+    @property
+    def is_posterior(self) -> bool:
+        """Whether `eexit bound` made it. A shared run may have nothing but its certificate to tell by."""
+        return any(bound.name == "pac_bayes_kl" for bound in self.certificate.bounds)
+
     def check_has_model(self) -> None:
         if self.kind == "logits":
             raise EexitError(f"{self.folder} was certified from logits, so it has no model to run on inputs.")
+
+    def checked(self, name: str) -> Path:
+        """The path of a file that `open_run` may have passed over, checked against the certificate."""
+        check_files(self.folder, self.certificate.fingerprints, [name])
+        return self.folder / name
 
     @property
     def description(self) -> dict[str, Any]:
@@ -158,7 +169,7 @@ class Run:
             return Origin.model_validate(read_json(self.folder / ORIGIN))
         options = self.config  # Format 1 has them nowhere else, and only a fit's include the model.
         command: Command = "fit" if "model" in options else "recalibrate"
-        if any(bound.name == "pac_bayes_kl" for bound in self.certificate.bounds):
+        if self.is_posterior:
             command = "bound"
         return Origin(command="certify_logits" if self.kind == "logits" else command, options=options)
 
@@ -166,7 +177,7 @@ class Run:
     def hashes(self) -> RowHashes:
         if ROWS not in self.certificate.fingerprints:  # An export of format 1.
             return RowHashes({})
-        stored = safetensors.torch.load_file(self.folder / ROWS)
+        stored = safetensors.torch.load_file(self.checked(ROWS))
         clusters = stored.pop(CLUSTERS, torch.empty(0, dtype=torch.int64))
         seen = {name.removeprefix(SEEN): keys for name, keys in stored.items() if name.startswith(SEEN)}
         return RowHashes(
@@ -193,8 +204,11 @@ class Run:
         )
 
 
-def open_run(path: str | os.PathLike[str], *, or_export: bool = False) -> Run:
-    """Open a finished run, after checking its files against its certificate."""
+def open_run(path: str | os.PathLike[str], *, or_export: bool = False, evidence: bool = True) -> Run:
+    """Open a finished run, after checking its files against its certificate.
+
+    Without `evidence`, the files that serving does not read, such as the logits, need not be there.
+    """
     folder = Path(path).expanduser()
     certificate = read_certificate(folder)
     if certificate.kind == "export":
@@ -203,8 +217,10 @@ def open_run(path: str | os.PathLike[str], *, or_export: bool = False) -> Run:
                 f"{folder} is an export, which only predicts and is measured. Give the run that it was made "
                 "from."
             )
-        return open_export(folder, certificate)
-    check_files(folder, certificate.fingerprints, FINGERPRINTED)
+        return open_export(folder, certificate, evidence)
+    check_files(
+        folder, certificate.fingerprints, FINGERPRINTED if evidence else without_evidence(FINGERPRINTED)
+    )
     stored = read_json(folder / RULE)
 
     def rule_of(entry: dict[str, Any]) -> Rule:
@@ -224,8 +240,8 @@ def open_run(path: str | os.PathLike[str], *, or_export: bool = False) -> Run:
     )
 
 
-def open_export(folder: Path, certificate: Certificate) -> Run:
-    check_export(folder, certificate.fingerprints)
+def open_export(folder: Path, certificate: Certificate, evidence: bool) -> Run:
+    check_export(folder, certificate.fingerprints, evidence)
     manifest = read_json(folder / MANIFEST)
     rule = method_type(certificate.method).rule_type.model_validate(manifest["rule"])
     settings = MethodSettings.of(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import safetensors.torch
 import yaml
 from pydantic import BaseModel
@@ -29,6 +30,7 @@ from eexit.run.certificate import (
     METRICS,
     ORIGIN,
     PUBLISHED,
+    REFERENCE,
     REPORT,
     RESERVED,
     ROWS,
@@ -103,6 +105,15 @@ def write_rows(folder: Path, hashes: RowHashes) -> None:
         stored[CLUSTERS] = hashes.clusters
     with atomic(folder / ROWS) as scratch:
         scratch.write_bytes(safetensors.torch.save({name: keys.clone() for name, keys in stored.items()}))
+
+
+def write_monitor_scores(folder: Path, scores: np.ndarray) -> None:
+    """Keep what a monitor needs of the calibration rows, so that it never reads their logits.
+
+    `scores` has a column for every exit, since engines may differ in their first, and then one for the size.
+    """
+    with atomic(folder / REFERENCE) as scratch, scratch.open("wb") as file:
+        np.savez(file, scores_by_exit=scores)
 
 
 def stored_rule(rule: Rule) -> dict[str, Any]:

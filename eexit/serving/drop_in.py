@@ -93,14 +93,9 @@ class ClassificationPipeline:
                 f"{given[0]} would change the tokens that were calibrated. Leave it out, and give a pair as "
                 'a dict of "text" and "text_pair".'
             )
-        function = options.pop("function_to_apply", None) or "softmax"
-        if str(getattr(function, "value", function)).lower() not in ("softmax", "default"):
-            raise EexitError(f"function_to_apply must be softmax, since exits give no {function!r} scores.")
-        length = options.pop("max_length", None)
-        if length not in (None, own := self.predictor.engine.max_length):
-            raise EexitError(
-                f"max_length is {own} for this predictor, as when it was calibrated; got {length}."
-            )
+        check_as_calibrated(
+            self.predictor, options.pop("function_to_apply", None), options.pop("max_length", None)
+        )
         unset = ("batch_size", "top_k") if self.kind == "image" else ("batch_size",)
         return {name: value for name, value in options.items() if not (name in unset and value is None)}
 
@@ -115,6 +110,17 @@ class ClassificationPipeline:
         predictions = self.predictor.predictions(rows, **settings | {"top_k": top_k})
         ranks = (ranked(each)[:top_k] for each in predictions)
         return ranks if listed else (labels[0] for labels in ranks)
+
+
+def check_as_calibrated(predictor: "Predictor", function_to_apply: Any, max_length: int | None) -> None:
+    """Refuse these options of a pipeline, unless they say what the predictor does anyway."""
+    function = function_to_apply or "softmax"
+    if str(getattr(function, "value", function)).lower() not in ("softmax", "default"):
+        raise EexitError(f"function_to_apply must be softmax, since exits give no {function!r} scores.")
+    if max_length not in (None, own := predictor.engine.max_length):
+        raise EexitError(
+            f"max_length is {own} for this predictor, as when it was calibrated; got {max_length}."
+        )
 
 
 def ranked(prediction: Prediction) -> list[Scored]:

@@ -12,19 +12,27 @@ from typing import TYPE_CHECKING, Any, overload
 
 from numpy.typing import ArrayLike
 
-from eexit.conformal.exchangeability import LEVEL, DriftMonitor
+from eexit.conformal.exchangeability import (
+    LEVEL,
+    ROWS_BETWEEN_FALSE_ALARMS,
+    DisagreementDetector,
+    DriftMonitor,
+)
 from eexit.data.rows import Columns
-from eexit.errors import EexitError
+from eexit.errors import EexitError, naming_full_install
 from eexit.run import DEFAULT_ENGINE, KINDS
 from eexit.run.certificate import Certificate, read_certificate
+from eexit.run.hub import HubAddress, is_hub_address, serving_folder
+from eexit.serving.audit import Audit, Reference
 from eexit.serving.drop_in import ClassificationPipeline
 from eexit.serving.engines import TOP_K, Call
-from eexit.serving.results import ANSWER_COLUMNS, as_frame
+from eexit.serving.results import ANSWER_COLUMNS, Line, as_arrow, as_frame, as_lines
 from eexit.serving.rows import Given, OnError, Prediction, as_rows, check_size, is_one_input, read_ahead
 from eexit.serving.scheduler import Scheduler
 
 if TYPE_CHECKING:
     import pandas
+    import pyarrow
     import torch
 
     from eexit.models import Backbone
@@ -48,6 +56,7 @@ class Predictor:
 
     Attributes:
         certificate: That of the engine in use, which it names.
+        name: Its folder's, or its repository's on the hub.
         labels: The names that sets are made of.
         columns: Where a table keeps the inputs.
         truncated: How many texts so far were cut to the model's length.
@@ -65,6 +74,7 @@ class Predictor:
         self.labels = labels
         self.columns = columns
         self.folder = folder
+        self.name = Path(folder).resolve().name
         self.truncated = 0
         self.said_bounds_lapse = False
         if not certificate.certified:
@@ -78,6 +88,21 @@ class Predictor:
         """The torch module, on an engine that has one."""
         return getattr(self.engine, "model", None)
 
+    @property
+    def budget(self) -> int | None:
+        """The run's own, if its method has one."""
+        return getattr(self.run.rule, "budget", None)
+
+    @property
+    def groups(self) -> Sequence[str] | None:
+        """Those that have a threshold, for a run that is calibrated by group."""
+        return self.run.rule.groups
+
+    @property
+    def agreement(self) -> float | None:
+        """The level that is promised, if the promise is one of agreement."""
+        return self.run.settings.agreement
+
     def policy(self, changes: Mapping[str, Any]) -> Any:
         """When rows stop, after a caller's changes. It refuses those that the guarantee does not survive."""
         rule = self.run.rule.under(changes)
@@ -90,6 +115,10 @@ class Predictor:
     def monitor_scores(self) -> ArrayLike:
         """The calibration rows' scores, which a monitor compares later rows with."""
         return self.engine.monitor_scores(self.run)
+
+    def full_model(self) -> Reference:
+        """What an audit compares the served labels with."""
+        return self.engine.full_model(self.run)
 
     @overload
     def __call__(self, inputs: str, **options: Any) -> Prediction: ...
@@ -124,6 +153,7 @@ class Predictor:
         max_wait: float | None = None,
         groups: Iterable[str | None] | None = None,
         monitor: DriftMonitor | None = None,
+        audit: Audit | None = None,
         on_error: OnError | None = None,
         top_k: int | None = TOP_K,
         **policy: Any,
@@ -138,15 +168,18 @@ class Predictor:
             max_wait: Seconds that a row may wait for its window to fill. A thread then reads the inputs.
             groups: Each row's group, for a run calibrated by group.
             monitor: From `monitor()`. It is shown every row.
+            audit: From `audit()`. It is shown every row.
             on_error: Takes a bad row's error, in that row's turn, in place of raising it.
             top_k: How many of the best labels `scores` holds, besides the set's members. None: all.
             policy: Changes to when rows stop, such as `budget=2`, where the run's guarantee allows them.
         """
         if not (on_error is None or callable(on_error)):
             raise EexitError(f"on_error must be a function that takes a bad row's error; got {on_error!r}.")
+        if not (audit is None or isinstance(audit, Audit)):
+            raise EexitError(f"audit must be what `predictor.audit()` returns; got {audit!r}.")
         scheduler = self.scheduler(batch_size=batch_size, monitor=monitor, top_k=top_k, **policy)
         windows = read_ahead(*as_rows(inputs, groups, self.columns), batch_size, window, max_wait)
-        return in_order(scheduler, windows, on_error)
+        return in_order(scheduler, windows, on_error, audit)
 
     stream = predictions
 
@@ -156,12 +189,22 @@ class Predictor:
         The inputs and options are those of a call. With `on_error`, a bad row keeps its place, and its
         message is in the column `error`.
         """
+        with naming_full_install("to_frame"):
+            return as_frame(*self.lines(inputs, options), inputs.index if hasattr(inputs, "iloc") else None)
+
+    def to_arrow(self, inputs: Any, **options: Any) -> "pyarrow.Table":
+        """`to_frame`'s columns as an Arrow table. Their types are the same whatever the rows are."""
+        with naming_full_install("to_arrow"):
+            return as_arrow(*self.lines(inputs, options))
+
+    def lines(self, inputs: Any, options: dict[str, Any]) -> tuple[list[Line], list[str]]:
+        """The rows and the columns of a table of predictions."""
         if is_one_input(inputs, self.engine.kind):
             inputs, group = [inputs], options.get("groups")
             options["groups"] = [group] if isinstance(group, str | Real) else group
-        index = inputs.index if hasattr(inputs, "iloc") else None
         on_error = options.pop("on_error", None)
-        return as_frame(partial(self.predictions, inputs, **options), self.answer_columns, index, on_error)
+        lines = as_lines(partial(self.predictions, inputs, **options), on_error)
+        return lines, [*self.answer_columns, *(["error"] if on_error else [])]
 
     @property
     def answer_columns(self) -> list[str]:
@@ -204,18 +247,42 @@ class Predictor:
         """
         return DriftMonitor(self.monitor_scores(), level)
 
+    def audit(
+        self,
+        share: float = 0.01,
+        rows_between_false_alarms: float = ROWS_BETWEEN_FALSE_ALARMS,
+        seed: int | None = None,
+    ) -> Audit:
+        """A check of the promise of agreement on later inputs, to pass to calls as `audit`.
+
+        Args:
+            share: Of the rows, each drawn at random, that also go through the full model.
+            rows_between_false_alarms: While the promise holds, the mean number of audited rows between two
+                alarms is at least this.
+            seed: Of the draws.
+        """
+        if self.agreement is None:
+            raise EexitError(
+                f"{self.folder} promises no agreement to audit. See `eexit speedup --agreement`."
+            )
+        detector = DisagreementDetector(self.agreement, rows_between_false_alarms)
+        return Audit(self.full_model(), self.labels, self.engine.kind, share, detector, seed)
+
 
 def in_order(
-    scheduler: Scheduler, windows: Iterable[list[Given]], on_error: OnError | None
+    scheduler: Scheduler, windows: Iterable[list[Given]], on_error: OnError | None, audit: Audit | None = None
 ) -> Iterator[Prediction]:
     """Each row's prediction, once those before it are done. A bad row's error comes in its turn."""
     done: dict[int, Prediction | Exception] = {}
     for window in windows:
-        for row in scheduler.add([value for value, _ in window], [group for _, group in window]):
+        values = [value for value, _ in window]
+        for row, value in zip(scheduler.add(values, [group for _, group in window]), values, strict=True):
             while row not in done:
                 done |= scheduler.step()
             result = done.pop(row)
             if isinstance(result, Prediction):
+                if audit:
+                    audit.observe([(value, result)])
                 yield result
             elif on_error and isinstance(result, EexitError):
                 on_error(result)
@@ -253,15 +320,18 @@ def load(
     A language model's is a `LanguageModel`, which also generates.
 
     Args:
-        run: The folder, or a `Run`.
+        run: The folder, a `Run`, or "hf://owner/name" with an optional "@revision". A path uses no network.
         engine: One that the run has a threshold for; by default eager. If it cannot run here, eager is used.
         device: Where the model runs; by default a GPU if there is one and the run is calibrated for it.
         backbone: For a run built on a backbone of your own, an instance of it. It receives the run's weights.
         threads: The threads that compute on the CPU; by default one for each core. For a run they are
             torch's, which the whole process shares.
     """
-    folder = Path(run).expanduser()
+    folder = serving_folder(run)
     kind = KINDS[read_certificate(folder).kind]
     kind.check_options(engine=engine, backbone=backbone, device=str(device) != "cpu" and device)
     check_threads(threads)
-    return kind.code("predictor")(folder, Loading(engine or DEFAULT_ENGINE, device, backbone, threads))
+    predictor = kind.code("predictor")(folder, Loading(engine or DEFAULT_ENGINE, device, backbone, threads))
+    if is_hub_address(run):
+        predictor.name = HubAddress.parse(str(run)).repository
+    return predictor

@@ -1,4 +1,7 @@
-"""Predictions as tables: CSV, JSON Lines and Parquet files, and a DataFrame. It needs no torch."""
+"""Predictions as tables: CSV, JSON Lines and Parquet files, a DataFrame and an Arrow table.
+
+It needs no torch.
+"""
 
 import csv
 import json
@@ -181,15 +184,10 @@ def results_file(path: Path, columns: Sequence[str]) -> Iterator[Write]:
             shutil.copymode(path, scratch)
 
 
-def as_frame(
-    predict: Callable[..., Iterator[Prediction]],
-    columns: Sequence[str],
-    index: "pandas.Index | None",
-    on_error: Callable[[EexitError], None] | None,
-) -> "pandas.DataFrame":
+def as_lines(
+    predict: Callable[..., Iterator[Prediction]], on_error: Callable[[EexitError], None] | None
+) -> list[Line]:
     """The predictions of `predict(on_error=...)`. With `on_error`, a bad row keeps its place."""
-    import pandas
-
     lines: list[Line] = []
 
     def keep_place(error: EexitError) -> None:
@@ -199,8 +197,22 @@ def as_frame(
 
     for prediction in predict(on_error=keep_place if callable(on_error) else on_error):
         lines.append(vars(prediction))
-    columns = [*columns, *(["error"] if on_error else [])]
+    return lines
+
+
+def as_frame(lines: list[Line], columns: Sequence[str], index: "pandas.Index | None") -> "pandas.DataFrame":
+    import pandas
+
     frame = pandas.DataFrame([table_cells(line, columns) for line in lines], index, columns)
     flags = [name for name in ("answered", "out_of_scope", "empty") if name in frame]
     types = {name: "boolean" if frame[name].isna().any() else "bool" for name in flags}
-    return frame.astype(types | {"score": "float64", "exit": "Int64" if on_error else "int64"})
+    return frame.astype(types | {"score": "float64", "exit": "Int64" if "error" in columns else "int64"})
+
+
+def as_arrow(lines: list[Line], columns: Sequence[str]) -> "pyarrow.Table":
+    import pyarrow as pa
+
+    types, rows = own_types(), [table_cells(line, columns) for line in lines]
+    return pa.table(
+        {name: as_array([row[at] for row in rows], types[name]) for at, name in enumerate(columns)}
+    )

@@ -17,7 +17,7 @@ from PIL import Image
 from eexit.data.frames import inputs_of_frame, is_frame, is_in_memory
 from eexit.data.rows import Columns
 from eexit.data.tables import kind_of_text
-from eexit.errors import EexitError
+from eexit.errors import EexitError, naming_full_install
 from eexit.inputs import EncodedImage, Input, InputKind, is_pixels
 
 EXPECTED = {
@@ -58,7 +58,8 @@ def is_one_input(value: Any, kind: InputKind) -> bool:
 def as_rows(data: Any, groups: Any, columns: Columns) -> tuple[Iterable[Any], Iterable[Any] | None]:
     """The inputs and groups of a frame or a file, by the run's columns. Other collections stay as is."""
     if isinstance(data, os.PathLike):
-        from eexit.data.unlabelled import scan_inputs  # An export is served without the table readers.
+        with naming_full_install("Reading a file"):
+            from eexit.data.unlabelled import scan_inputs
 
         first, second = tee(scan_inputs(Path(data), columns))
         inputs, own_groups = (row.input for row in first), (row.group for row in second)

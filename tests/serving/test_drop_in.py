@@ -3,19 +3,14 @@
 import base64
 import pickle
 from collections.abc import Iterable
-from types import SimpleNamespace
 
 import pytest
 import transformers
 from transformers.pipelines.pt_utils import KeyDataset
 
 import eexit
-from eexit.data.rows import Columns
 from eexit.inputs import probe_inputs
-from eexit.methods.pathwise import PathwiseRule
-from eexit.models import MultiExitModel
-from eexit.models.adapters import load_backbone
-from eexit.serving.engines.eager import EagerEngine
+from tests import tiny
 
 pytestmark = pytest.mark.xdist_group("drop_in")
 TEXTS = ["the a of", "very", "was and the very a"]
@@ -30,22 +25,8 @@ def shape(result):
     return isinstance(result, list), [shape(each) for each in result]
 
 
-def untrained(folder, kind):
-    """A predictor with as many labels as the checkpoint has, and no run."""
-    settings = eexit.ModelSettings(folder, exits=[1])
-    model = MultiExitModel(load_backbone(settings), settings, 2, kind).eval()
-    run = SimpleNamespace(
-        certificate=SimpleNamespace(certified=True, kind="classifier", details={}),
-        rule=PathwiseRule(schedule=(0,), threshold=1.0),
-        label_names=["no", "yes"],
-        columns=Columns.restored({"kind": kind, "inputs": ["input"], "label": "label"}),
-        folder=folder,
-    )
-    return eexit.Predictor(run, EagerEngine(model))
-
-
 def compare(task, folder, kind, forms):
-    predictor, model = untrained(folder, kind), transformers.pipeline(task, folder, device="cpu")
+    predictor, model = tiny.untrained(folder, kind), transformers.pipeline(task, folder, device="cpu")
     parts = {"tokenizer": model.tokenizer, "image_processor": model.image_processor, "device": "cpu"}
     for defaults in ({}, {"top_k": None}, {"top_k": 1}):
         theirs = transformers.pipeline(task, model.model, **parts, **defaults)
@@ -74,7 +55,7 @@ def test_images_give_the_pipelines_shapes(checkpoint, tmp_path):
     same = [images[0], str(path), encoded, f"data:image/png;base64,{encoded}"]
     forms = [lambda: images[0], lambda: str(path), lambda: same, lambda: (x for x in images)]
     compare("image-classification", checkpoint("vit"), "image", forms)
-    classify = untrained(checkpoint("vit"), "image").as_pipeline()
+    classify = tiny.untrained(checkpoint("vit"), "image").as_pipeline()
     assert [classify(each) for each in same] == [classify(images=images[0])] * 4
     for bad, message in [
         ("https://example.invalid/a.png", "fetches nothing"),

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from eexit.errors import EexitError
 from eexit.inputs import Input, InputKind
+from eexit.preprocessing import TextSpec
 
 TOP_K = 10
 FEW_VALUES = 256
@@ -111,9 +112,14 @@ class Engine(ABC):
     """How many batches may be loaded ahead, each in a thread."""
 
     @property
-    def max_length(self) -> int | None:
-        """The tokens that are kept of a text. None for images, and where the engine cannot tell."""
+    def text_spec(self) -> TextSpec | None:
+        """How texts are cut. None for images, and where the engine cannot tell."""
         return None
+
+    @property
+    def max_length(self) -> int | None:
+        """The tokens that are kept of a text."""
+        return self.text_spec.max_length if self.text_spec else None
 
     @abstractmethod
     def n_stages(self, call: Call) -> int: ...

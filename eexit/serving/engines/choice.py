@@ -63,7 +63,7 @@ def remedy(run: Run, name: str, device: torch.device) -> str:
     """How to get a threshold for this engine and device."""
     if run.kind == "language_model":
         return f"`eexit certify RUN --data.path PATH --device {device.type} --out NEW` makes one."
-    if run.origin.command == "bound":
+    if run.is_posterior:
         command = f"eexit bound FITTED_RUN --trainer '{{accelerator: {device.type}}}' --out NEW"
         return f"`{command}` makes one, for the {DEFAULT_ENGINE} engine."
     command = f"eexit certify RUN --engines '[{name}]' --device {device.type} --out NEW"
@@ -118,6 +118,10 @@ def start_engine(
 def load_classifier(folder: Path, options: Loading) -> Predictor:
     use_threads(options.threads)
     run, engine = start_engine(
-        open_run(folder), options.engine, options.device, options.backbone, scheduled_only=True
+        open_run(folder, evidence=False),
+        options.engine,
+        options.device,
+        options.backbone,
+        scheduled_only=True,
     )
     return Predictor(run, engine)

@@ -2,12 +2,13 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -22,11 +23,12 @@ from eexit.models.backbone import Backbone, Batch, Hidden, plain_preprocessor
 from eexit.models.flops import FlopsModel
 from eexit.models.model import MultiExitModel, length_batches
 from eexit.models.outputs import loading_threads
-from eexit.preprocessing import TextPreprocessor
+from eexit.preprocessing import TextPreprocessor, TextSpec
 from eexit.run import DEFAULT_ENGINE
-from eexit.run.certificate import LOGITS, Arithmetic
+from eexit.run.certificate import LOGITS, REFERENCE, Arithmetic
 from eexit.run.folder import Run
 from eexit.run.logits import read_outputs
+from eexit.run.models import load_model
 from eexit.serving.engines import (
     ActiveRows,
     Call,
@@ -167,15 +169,25 @@ class EagerEngine(Engine):
                 path.append(logits.cpu())
         return torch.stack(path, 1)
 
+    def float32_model(self, run: Run) -> MultiExitModel:
+        return self.model if self.precision == "float32" else load_model(run, self.device)
+
+    def full_model(self, run: Run) -> Callable[[Sequence[Input]], Tensor]:
+        """Gives the logits of the run's kept classifier, in float32 and as its own library runs it."""
+        return self.float32_model(run).reference
+
     def monitor_scores(self, run: Run) -> ArrayLike:
         """The calibration rows' scores at the first scheduled exit, which every row reaches."""
-        return drift_scores(read_outputs(run.folder / LOGITS)[0]["calibration"].main, run.rule.schedule[:1])
+        if REFERENCE in run.certificate.fingerprints:  # A run of format 1 has only its logits.
+            with np.load(run.folder / REFERENCE) as stored:
+                return stored["scores_by_exit"][:, [run.rule.schedule[0], -1]]
+        return drift_scores(read_outputs(run.checked(LOGITS))[0]["calibration"].main, run.rule.schedule[:1])
 
     @property
-    def max_length(self) -> int | None:
+    def text_spec(self) -> TextSpec | None:
         backbone = self.model.backbone
         preprocessor = plain_preprocessor(backbone.inner if isinstance(backbone, Bf16Backbone) else backbone)
-        return preprocessor.spec.max_length if isinstance(preprocessor, TextPreprocessor) else None
+        return preprocessor.spec if isinstance(preprocessor, TextPreprocessor) else None
 
     def n_stages(self, call: Call) -> int:
         return len(call.policy.schedule)

@@ -17,7 +17,6 @@ from eexit.inputs import probe_inputs
 from eexit.methods import method_type
 from eexit.methods.search import check_method
 from eexit.models.flops import with_latency
-from eexit.models.model import MultiExitModel
 from eexit.models.outputs import exit_outputs, report_truncated
 from eexit.run import DEFAULT_ENGINE
 from eexit.run.certificate import LOGITS
@@ -155,7 +154,7 @@ class Classification(Task):
             if needed:
                 report_truncated(engine.count_truncated(rows.inputs), "test")
             if run.rule.follows_model and not own_rows:
-                rows = with_reference(float32_model(run, engine), rows, "test", request.batch_size)
+                rows = with_reference(engine.float32_model(run), rows, "test", request.batch_size)
             outputs_of = partial(
                 exit_outputs,
                 engine.model,
@@ -174,10 +173,6 @@ class Classification(Task):
             known_rows=known,
             strange=strange,
         )
-
-
-def float32_model(run: Run, engine: EagerEngine) -> MultiExitModel:
-    return engine.model if engine.precision == "float32" else load_model(run, engine.device)
 
 
 def own_test_rows(run: Run, stored: dict[str, ExitOutputs], needed: bool) -> LabelledRows | None:

@@ -108,7 +108,7 @@ class NextTokenEngine(EagerEngine):
         return replace(batch, hidden=Hidden(values, lengths)), logits
 
     def monitor_scores(self, run: Run) -> np.ndarray:
-        calibration = read_states(run.folder / STATES)["calibration"].outputs(self.model, "calibration")
+        calibration = read_states(run.checked(STATES))["calibration"].outputs(self.model, "calibration")
         return drift_scores(calibration, run.rule.schedule[:1])
 
 
@@ -156,7 +156,7 @@ class LanguageModel(Predictor):
 
 def load_language_model(folder: Path, options: Loading) -> Predictor:
     use_threads(options.threads)
-    return LanguageModel(open_run(folder), options.device)
+    return LanguageModel(open_run(folder, evidence=False), options.device)
 
 
 def read_context(run: Run, model: ExitDecoder) -> Context:

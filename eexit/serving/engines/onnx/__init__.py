@@ -27,6 +27,7 @@ from eexit.run.certificate import (
     read_certificate,
     read_json,
 )
+from eexit.serving.audit import Reference
 from eexit.serving.engines import Call, Engine, InputRows, StageResult, room_for
 from eexit.serving.engines.onnx.graphs import (
     BATCH,
@@ -126,8 +127,8 @@ class OnnxEngine(Engine):
         return int(wanted)
 
     @property
-    def max_length(self) -> int | None:
-        return self.manifest.get("text", {}).get("max_length")
+    def text_spec(self) -> TextSpec | None:
+        return self.preprocessor.spec if isinstance(self.preprocessor, TextPreprocessor) else None
 
     def n_stages(self, call: Call) -> int:
         return len(self.graphs)
@@ -277,7 +278,7 @@ class ExportedPredictor(Predictor):
 
     def __init__(self, folder: Path, threads: int = 0, backbone: "Backbone | None" = None) -> None:
         certificate = read_certificate(folder)
-        check_export(folder, certificate.fingerprints)
+        check_export(folder, certificate.fingerprints, evidence=False)
         self.manifest = read_json(folder / MANIFEST)
         engine = OnnxEngine(folder, self.manifest, threads, backbone)
         engine.name = certificate.engine
@@ -298,10 +299,26 @@ class ExportedPredictor(Predictor):
     @cached_property
     def run(self) -> Any:  # type: ignore[override]
         """The export's results, as a `Run`. They need torch."""
-        return pkgutil.resolve_name("eexit:open_run")(self.folder, or_export=True)
+        return pkgutil.resolve_name("eexit:open_run")(self.folder, or_export=True, evidence=False)
+
+    @property
+    def budget(self) -> int | None:
+        return self.manifest["budget"]
+
+    @property
+    def groups(self) -> Sequence[str] | None:
+        return self.manifest.get("groups")
+
+    @property
+    def agreement(self) -> float | None:
+        return self.manifest.get("settings", {}).get("agreement")
 
     def policy(self, changes: Mapping[str, Any]) -> int:
         return self.engine.policy(changes)
+
+    def full_model(self) -> Reference:
+        """Under a promise of agreement, the last stage ends in the model's own head, in float32."""
+        return lambda inputs: self.engine.logits(inputs)[:, -1]
 
     def monitor_scores(self) -> ArrayLike:
         if not self.engine.reference:
