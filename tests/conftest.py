@@ -2,6 +2,7 @@ import functools
 import gc
 import logging
 import os
+import socket
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -91,3 +92,24 @@ def trained_classifier(tmp_path_factory):
     from tests import tiny
 
     return tiny.save_trained_classifier(tmp_path_factory.mktemp("classifier"))
+
+
+@pytest.fixture
+def loopback_only(monkeypatch):
+    """Fail a test that tries any other host. The hub's client gets a made-up token, and no telemetry."""
+    from huggingface_hub import constants
+
+    resolve, refused = socket.getaddrinfo, []
+
+    def guarded(host, *args, **options):
+        if host != "127.0.0.1":
+            refused.append(host)
+            raise OSError(f"{host} is not the loopback address.")
+        return resolve(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    monkeypatch.setenv("no_proxy", "*")
+    yield
+    assert not refused

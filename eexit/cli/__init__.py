@@ -6,7 +6,7 @@ import pkgutil
 import re
 import sys
 
-from eexit.errors import EexitError
+from eexit.errors import EexitError, naming_full_install
 
 COMMANDS = {
     "speedup": ("fit", "Add exits to a trained classifier, from unlabelled rows."),
@@ -18,6 +18,8 @@ COMMANDS = {
     "generate": ("predict", "Continue a prompt with a language model that skips layers."),
     "bench": ("measure", "Time a run against its baselines."),
     "export": ("certify", "Write a run as ONNX stages that need no torch."),
+    "serve": ("serve", "Answer HTTP requests with a run or an export."),
+    "push": ("serve", "Upload a run or an export to the Hugging Face Hub."),
     "study": ("measure", "Run an experiment over cells, seeds and role draws."),
 }
 """Each command's module, and what it does."""
@@ -53,7 +55,8 @@ def main(argv: list[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        pkgutil.resolve_name(f"eexit.cli.{COMMANDS[command][0]}:{command}_command")(args)
+        with naming_full_install("This command"):
+            pkgutil.resolve_name(f"eexit.cli.{COMMANDS[command][0]}:{command}_command")(args)
     except BrokenPipeError:  # The reader, such as `head`, has gone.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0 if command in ("predict", "generate") else 141

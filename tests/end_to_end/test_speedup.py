@@ -20,6 +20,7 @@ from eexit.pipeline.engines import Recalibrator, merged_by_time
 from eexit.run.models import load_model
 from eexit.serving.engines.onnx import latency
 from tests import tiny
+from tests.serving.server import running, wait_until
 
 QUICK = {"trainer": {"max_epochs": 2, "enable_progress_bar": False, "logger": False}, "head_lr": 0.02}
 ROWS = tiny.sentences(1500, seed=3)
@@ -131,6 +132,31 @@ def test_lines_without_labels_give_a_cheaper_model_that_agrees(run, answers):
     assert eexit.evaluate(run).agreement == run.metrics.agreement
 
 
+def test_the_audit_counts_what_differs_from_the_pipeline_in_a_share_of_the_rows(run, answers, capsys):
+    predictor = eexit.load(run)
+    whole, part = predictor.audit(1.0), predictor.audit(0.2, seed=0)
+    differing = sum(each.label != answer for each, answer in zip(predictor(FRESH), answers, strict=True))
+    predictor([*FRESH, " "], audit=whole)
+    assert (whole.rows, whole.disagreements, whole.alarm) == (len(FRESH), differing, False) and differing
+    predictor(FRESH, audit=part)
+    assert 70 < part.rows < 130
+    logs = run.folder.parent / "logs.txt"
+    assert main(["predict", str(run.folder), str(logs), "--audit", "0.01"]) == 0
+    assert "audited rows differ" in capsys.readouterr().err
+
+
+def test_the_servers_audit_notices_a_loss_of_agreement(run, answers):
+    predictor = eexit.load(run)
+    rows = zip(FRESH, predictor(FRESH), answers, strict=True)
+    hard = next(text for text, served, answer in rows if served.label != answer)
+    with running(predictor, audit=1.0, workers=2) as client:
+        client("/", {"inputs": FRESH[:100]})
+        wait_until(lambda: client.metric("eexit_audit_rows_total") == 100)
+        assert not client.metric("eexit_audit_alarms_total")
+        client("/", {"inputs": [hard] * 12})
+        wait_until(lambda: client.metric("eexit_audit_alarms_total"))
+
+
 def test_rows_with_labels_give_both_accuracies(run, answers):
     truths = [label if row % 2 else None for row, (_, label) in enumerate(ROWS[1000:])]
     metrics = eexit.evaluate(run, pd.DataFrame({"text": FRESH, "label": truths}))
@@ -170,8 +196,9 @@ def test_an_int8_export_ends_in_float32_and_is_measured_against_the_model(run, a
     export = eexit.open_run(tmp_path / "export", or_export=True)
     assert [stage["blocks"] for stage in export.description["stages"]][-2:] == [tiny.BLOCKS, 2 * tiny.BLOCKS]
     assert export.certificate.certified and "ms a row" in str(export)
-    found = agreement(predictor(FRESH), answers)
-    assert found >= 0.9
+    audit = predictor.audit(1.0)
+    found = agreement(predictor(FRESH, audit=audit), answers)
+    assert found >= 0.9 and 1 - audit.disagreements / audit.rows == pytest.approx(found)
     assert eexit.evaluate(export, pd.DataFrame({"text": FRESH})).agreement == pytest.approx(found)
     timed = eexit.benchmark(
         export, data=pd.DataFrame({"text": FRESH[:64]}), batch_size=32, rows=64, repeats=2, outside=False
