@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := pytest --numprocesses 2 --dist loadgroup
 
-.PHONY: demo test test-lowest test-newest lint install gpu gpu-commands gpu-checks gpu-bench
+.PHONY: demo test test-lowest test-newest test-small lint install install-small gpu gpu-commands gpu-checks gpu-bench
 
 install: $(VENV)/.installed
 
@@ -23,6 +23,19 @@ lint: install
 
 test: lint
 	$(BIN)/$(PYTEST)
+
+# The small install, in a fresh venv outside the checkout.
+SMALL_VENV ?= $(HOME)/.cache/eexit-small-venv
+
+install-small: $(SMALL_VENV)/.installed
+
+$(SMALL_VENV)/.installed: deploy/small/pyproject.toml $(shell find eexit -name '*.py')
+	$(PYTHON) -m venv --clear $(SMALL_VENV)
+	$(SMALL_VENV)/bin/pip install --quiet ./deploy/small
+	touch $@
+
+test-small: install-small
+	$(SMALL_VENV)/bin/python -I tests/small_install.py
 
 # The two ends of the version ranges, each in a venv of its own. uv fetches a Python that it does not find.
 UV ?= uv
