@@ -16,6 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import eexit  # Before ONNX Runtime, so that its telemetry is off.
+
+# isort: split
 import numpy as np
 import onnx
 import onnxruntime
@@ -24,7 +27,6 @@ import transformers
 from jsonargparse import auto_cli
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
-import eexit
 from eexit.bench import timing
 from eexit.bench.contestants import without_exits
 from eexit.data.rows import LabelledRows

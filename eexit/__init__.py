@@ -5,11 +5,15 @@ editors read the same names below.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from eexit.errors import naming_full_install
 
 __version__ = "0.1.0"
+
+# Otherwise ONNX Runtime reports its use to Microsoft, from the moment that it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from eexit.bench import BenchSettings as BenchSettings

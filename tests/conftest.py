@@ -13,6 +13,7 @@ from torch.onnx._internal._lazy_import import onnxscript_apis
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Some tests import ONNX Runtime before eexit.
 torch.set_num_threads(1)
 # pytest gives a handler to each logger that does not propagate, and this one then records every traced node.
 logging.getLogger("torch.__trace").propagate = True

@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import math
+import os
 import re
 import signal
 import subprocess
@@ -404,10 +405,12 @@ def test_what_cannot_be_served_is_refused_at_the_start(folder, options, message,
     assert message in capsys.readouterr().err
 
 
-def test_the_command_binds_to_loopback_and_sigterm_finishes_what_is_in_flight():
+def test_the_command_binds_to_loopback_and_sigterm_finishes_what_is_in_flight(tmp_path):
     script = "import sys; sys.modules['torch'] = None; from eexit.cli import main; sys.exit(main())"
     command = [sys.executable, "-c", script, "serve", FIXTURES / "export_int8", "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    environment = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(tmp_path))
+    del environment["ORT_DISABLE_TELEMETRY"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             line = next(line for line in process.stderr if line.startswith("Serving"))
             client = Client(int(re.fullmatch(r"Serving on http://127\.0\.0\.1:(\d+)\n", line)[1]))
@@ -422,4 +425,5 @@ def test_the_command_binds_to_loopback_and_sigterm_finishes_what_is_in_flight():
             assert process.wait(PATIENCE) == 0
         finally:
             process.kill()
+    assert not list(tmp_path.iterdir())  # ONNX Runtime's telemetry would keep its device number there.
     assert len(served) == len(TEXTS) and all(map(same, served, eexit.load(FIXTURES / "export_int8")(TEXTS)))
