@@ -1,6 +1,6 @@
 """SIGKILL fits at random moments, repeat each command, and compare with the unbroken run's certificate.
 
-python -m benchmarks.kills --kills 20
+python -m benchmarks.kills --kills 20 [--only REGIME]
 
 Moments are drawn from the time between the run folder's first file and its certificate, since a kill during
 start-up leaves nothing behind. Under DDP the victim is either process.
@@ -24,7 +24,15 @@ from eexit.errors import EexitError
 from eexit.run.folder import open_run
 from tests import tiny
 
-JOBS = (("frozen", 1), ("two_stage", 1), ("joint", 1), ("frozen", 2), ("two_stage", 2))
+JOBS = (
+    ("frozen", 1),
+    ("two_stage", 1),
+    ("joint", 1),
+    ("lora", 1),
+    ("frozen", 2),
+    ("two_stage", 2),
+    ("lora", 2),
+)
 
 
 def start(options: list[str], folder: Path) -> subprocess.Popen:
@@ -74,7 +82,7 @@ def kill_and_repeat(options: list[str], folder: Path, delay: float, draw: random
     return kill_and_repeat(options, folder, delay * draw.random(), draw)
 
 
-def main(kills: int = 20, seed: int = 0) -> None:
+def main(kills: int = 20, seed: int = 0, only: str | None = None) -> None:
     draw, same = random.Random(seed), 0
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
@@ -84,10 +92,11 @@ def main(kills: int = 20, seed: int = 0) -> None:
             "--trainer.accelerator=cpu",
         ]
         common += ["--trainer.max_epochs=5", "--training.head_epochs=5", "--training.patience=2"]
-        for number, (regime, processes) in enumerate(JOBS):
+        jobs = [job for job in JOBS if only in (None, job[0])]
+        for number, (regime, processes) in enumerate(jobs):
             options = [*common, f"--training.regime={regime}", f"--trainer.devices={processes}"]
             duration, expected = unbroken(options, root / f"unbroken-{number}")
-            for kill in range(number, kills, len(JOBS)):
+            for kill in range(number, kills, len(jobs)):
                 folder = root / f"killed-{kill}"
                 outcome = kill_and_repeat(options, folder, draw.random() * duration, draw)
                 open_run(folder)
