@@ -53,7 +53,7 @@ def test_a_backbone_of_ones_own():
 
 def test_a_lightning_module_of_ones_own_gets_the_metrics_of_a_plain_loop():
     example = run_example("docs/extending.md", 1)
-    assert example["run"].certificate.certified
+    assert example["certify"].run.certificate.certified
     callback, logged = example["trainer"].callbacks[0], example["trainer"].callback_metrics
     values, labels = example["design"][:]
     with torch.no_grad():
