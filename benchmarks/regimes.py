@@ -50,9 +50,8 @@ def main(
     with tempfile.TemporaryDirectory() as out:
         metrics = eexit.fit(out, data, backbone, regime=regime, trainer=trainer, **options or {}).metrics
     by_exit = ", ".join(f"{value:.3f}" for value in metrics["accuracy_by_exit"])
-    print(
-        f"{regime}: accuracy {metrics['accuracy']:.3f} (by exit {by_exit}), coverage {metrics['coverage']:.3f}"
-    )
+    print(f"{regime}: accuracy {metrics['accuracy']:.3f}, by exit {by_exit}")
+    print(f"coverage {metrics['coverage']:.3f}")
     print(f"set size {metrics['set_size']:.2f}, FLOPs fraction {metrics['flops_fraction']:.2f}")
     if meter.seconds:
         print(f"{1000 * statistics.median(meter.seconds):.0f} ms a step, peak {meter.peak / 2**20:,.0f} MiB")
