@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,15 +11,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities import CombinedLoader, move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
-    DistributedSampler,
     IterableDataset,
-    RandomSampler,
-    SequentialSampler,
     Subset,
+    WeightedRandomSampler,
     default_collate,
 )
 
@@ -28,6 +27,7 @@ from eexit.callbacks import PathwiseCalibration, check
 from eexit.data.settings import DataSettings
 from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
+from eexit.files import fingerprint_value
 from eexit.methods.settings import MethodSettings, as_method
 from eexit.models.model import check_batch_size
 from eexit.models.outputs import collect
@@ -41,6 +41,11 @@ from eexit.training.tracking import publish
 from eexit.training.trainers import OwnTrainer
 
 logger = logging.getLogger("eexit")
+
+SPLIT_KEY = "calibration_rows"
+"""Under which a checkpoint records the calibration rows that its training left alone."""
+SAMPLED_LABELS = 64
+TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 
 class Certify(Callback):
@@ -98,6 +103,8 @@ class Certify(Callback):
         self.batch_size = batch_size
         self.collate_fn = collate_fn
         self.roles: dict[str, Any] = {}
+        self.split: str | None = None
+        self.resumed_split: str | None = None
         self.run: Run | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -118,6 +125,7 @@ class Certify(Callback):
             check_out(self.folder)
             if not isinstance(pl_module, ExitModule):
                 self.find_roles(trainer)
+                warn_of_hooks(trainer, pl_module)
             elif self.has_options:
                 raise EexitError(
                     "An ExitModule brings its own rows. Give the promise and its options to ExitDataModule."
@@ -131,13 +139,47 @@ class Certify(Callback):
         self.roles = {role: map_style(role, data) for role, data in self.given.items()}
         self.settings.check_rows(len(self.roles["calibration"]))
         distributed.check_same(lambda: list(map(len, self.roles.values())), "numbers of rows")
+        splits = {role: self.fingerprint(role) for role in self.roles}
+        self.split, resumed, self.resumed_split = splits["calibration"], self.resumed_split, None
+        for role, split in splits.items():
+            if len(set(distributed.gather(split))) > 1:
+                raise EexitError(
+                    f"The processes have different {role} rows, so one may train on another's. Seed the "
+                    "split, as with random_split(data, sizes, generator=torch.Generator().manual_seed(0))."
+                )
+        self.check_split(resumed, "The checkpoint to resume")
         if "design" in self.roles:
             self.check_unread(self.roles["design"], "design")
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, PathwiseCalibration):
                 self.check_unread(callback.design, "PathwiseCalibration's design")
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def fingerprint(self, role: str) -> str:
+        """Tells one split from another, by where a role's rows come from, and by some of their labels."""
+        data = self.roles[role]
+        spread = range(len(data))[:: -(-len(data) // SAMPLED_LABELS)]
+        with torch.random.fork_rng(devices=[]):
+            labels = [self.batch(role, [row])[1].tolist() for row in spread]
+        return fingerprint_value([[rows.tolist() for _, rows in sources(data, np.arange(len(data)))], labels])
+
+    def check_split(self, found: str | None, name: str) -> None:
+        if found not in (None, self.split):
+            raise EexitError(
+                f"{name} was trained beside other calibration rows, so it may have seen today's. Seed the "
+                "split. If they are new rows that it never saw, load its weights into the module yourself."
+            )
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        checkpoint[SPLIT_KEY] = self.split
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.resumed_split = checkpoint.get(SPLIT_KEY) if trainer.state.fn == "fit" else None
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for data in loaded_rows(trainer.train_dataloader):
             self.check_unread(data, "train")
 
@@ -149,7 +191,8 @@ class Certify(Callback):
         if self.roles and (count := count_shared(self.roles["calibration"], data)):
             raise EexitError(
                 f"{count:,} of the calibration rows are also {name} rows, so the certificate would be false. "
-                "Give Certify rows that influence no weight, checkpoint or choice."
+                "Give Certify rows that influence no weight, checkpoint or choice. If a sampler of your own "
+                "skips them, give its loader a Subset without them."
             )
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -161,7 +204,7 @@ class Certify(Callback):
             if isinstance(pl_module, ExitModule):
                 pl_module.saver.undo()
             if self.weights == "best" and trainers.is_main:
-                load_best(trainer, pl_module)
+                self.load_best(trainer, pl_module)
             share_weights(pl_module)
             if not isinstance(pl_module, ExitModule):
                 self.run = trainers.shared_run(self.from_logits(trainer, pl_module))
@@ -170,6 +213,16 @@ class Certify(Callback):
         pl_module.cpu()  # As Lightning leaves it.
         if trainers.is_main and self.run:
             publish(trainer.loggers, self.run, finish=False)
+
+    def load_best(self, trainer: Trainer, module: LightningModule) -> None:
+        chosen = [each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None)]
+        if path := next((getattr(each, "best_model_path", "") for each in chosen), ""):
+            logger.info("Certifying the weights of %s.", path)
+            # This Trainer wrote the file, and it may hold the user's own hyperparameters.
+            checkpoint = trainer.strategy.checkpoint_io.load_checkpoint(path, weights_only=False)
+            self.check_split(checkpoint.get(SPLIT_KEY), f"The best checkpoint, {path},")
+            module.on_load_checkpoint(checkpoint)
+            module.load_state_dict(checkpoint["state_dict"], module.strict_loading)
 
     def from_logits(self, trainer: Trainer, module: LightningModule) -> Run | None:
         """The run, in the first process."""
@@ -181,20 +234,23 @@ class Certify(Callback):
             return None
         return certify_logits(arrays, self.folder, self.settings, repeats=self.repeats)
 
+    def batch(self, role: str, rows: list[int]) -> tuple[Any, Tensor]:
+        batch = self.collate_fn([self.roles[role][row] for row in rows])
+        if not (isinstance(batch, list | tuple) and len(batch) == 2):
+            raise EexitError(
+                f"A batch of `{role}` must be (inputs, labels). Give a `collate_fn` that says so."
+            )
+        return batch[0], torch.as_tensor(batch[1]).cpu()
+
     def read(self, role: str, trainer: Trainer, module: LightningModule) -> tuple[Tensor, Tensor]:
         """A role's logits and labels. Each row is run once, in the same batch on any number of processes."""
         data, labels = self.roles[role], dict[int, Tensor]()
 
         def compute(rows: Tensor) -> Tensor:
-            batch = self.collate_fn([data[row] for row in rows.tolist()])
-            if not (isinstance(batch, list | tuple) and len(batch) == 2):
-                raise EexitError(
-                    f"A batch of `{role}` must be (inputs, labels). Give a `collate_fn` that says so."
-                )
-            inputs = trainer.precision_plugin.convert_input(batch[0])
+            inputs, labels[int(rows[0])] = self.batch(role, rows.tolist())
+            inputs = trainer.precision_plugin.convert_input(inputs)
             logits = module(move_data_to_device(inputs, module.device))
             check(logits, len(rows), trainer.current_epoch - 1)
-            labels[int(rows[0])] = torch.as_tensor(batch[1]).cpu()
             return logits.float().cpu()
 
         logits = collect(compute, list(torch.arange(len(data)).split(self.batch_size)), role)
@@ -215,25 +271,31 @@ def map_style(role: str, given: Any) -> Any:
     return data
 
 
-def load_best(trainer: Trainer, module: LightningModule) -> None:
-    chosen = [each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None)]
-    if path := next((getattr(each, "best_model_path", "") for each in chosen), ""):
-        logger.info("Certifying the weights of %s.", path)
-        # This Trainer wrote the file, and it may hold the user's own hyperparameters.
-        checkpoint = trainer.strategy.checkpoint_io.load_checkpoint(path, weights_only=False)
-        module.on_load_checkpoint(checkpoint)
-        module.load_state_dict(checkpoint["state_dict"], module.strict_loading)
+def warn_of_hooks(trainer: Trainer, module: LightningModule) -> None:
+    for owner in (module, trainer.datamodule):  # type: ignore[attr-defined]
+        for hook in TRANSFER_HOOKS:
+            if is_overridden(hook, owner):
+                logger.warning(
+                    "Certify does not call %s.%s, so the certificate is for inputs that skip it. If served "
+                    "inputs go through it, do the same in `collate_fn` or `forward`.",
+                    type(owner).__name__,
+                    hook,
+                )
 
 
 def loaded_rows(loaders: Any) -> list[Any]:
-    """The data sets of a Trainer's loaders, where their samplers tell which rows they read."""
+    """The rows that a Trainer's loaders may read: all of a data set, unless its sampler lists them."""
     found = []
     for loader in (loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)).flattened:
-        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-        if hasattr(sampler, "indices"):
-            found.append(Subset(loader.dataset, getattr(sampler, "indices", ())))
-        elif type(sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
-            found.append(loader.dataset)
+        data, batches = getattr(loader, "dataset", None), getattr(loader, "batch_sampler", None)
+        sampler = getattr(loader if batches is None else batches, "sampler", None)
+        sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # Under DDP it is wrapped.
+        rows = getattr(sampler, "indices", sampler)
+        if isinstance(sampler, WeightedRandomSampler):
+            rows = sampler.weights.nonzero().flatten()
+        if isinstance(data, Sized) and not isinstance(data, IterableDataset):
+            is_listed = isinstance(rows, Sequence | np.ndarray | Tensor) and np.ndim(rows[:1]) == 1
+            found.append(Subset(data, rows) if is_listed else data)  # type: ignore[arg-type]
     return found
 
 

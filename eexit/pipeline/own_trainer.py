@@ -13,12 +13,12 @@ from eexit.models.flops import FlopsModel
 from eexit.pipeline.fit import request_of, run_fit
 from eexit.run.folder import Run
 from eexit.tasks.classification.fit import ClassifierFit, fitted_fingerprint
-from eexit.training.blocks import MemorySaver, merge_lora
+from eexit.training.blocks import MemorySaver, lora_layers, merge_lora
 from eexit.training.classifier import ExitClassifier
 from eexit.training.data import RawData
 from eexit.training.settings import Stage, TrainingSettings, plan_stages
 from eexit.training.stages import backbone_lr, epoch_metrics, start_stage
-from eexit.training.trainers import Trainers
+from eexit.training.trainers import Trainers, check_training
 
 INSTEAD = {
     "patience": 'Give your Trainer an EarlyStopping on "design/loss".',
@@ -99,6 +99,9 @@ class ExitModule(ExitClassifier):
             raise EexitError(
                 "An ExitModule is certified only if it trains on its own rows: trainer.fit(module, data)."
             )
+        check_training(trainer)
+        if data.stage.lora and not lora_layers(data.model.backbone):
+            raise EexitError("Certify has merged this model's adapters. To train again, make new modules.")
         distributed.check_same(lambda: [rows.keys.tolist() for rows in data.roles.rows.values()], "rows")
         TrainedFit.check(data.request, trainers)
 

@@ -274,6 +274,11 @@ def check_trainer(trainer: Trainer) -> None:
     )
     if not (plain_ddp or isinstance(strategy, SingleDeviceStrategy)):
         raise EexitError("--trainer.strategy must be auto or ddp.")
+    check_training(trainer)
+
+
+def check_training(trainer: Trainer) -> None:
+    """A run is stored and served in float32, so its weights must be calibrated in float32 too."""
     if trainer.precision not in PRECISIONS:
         raise EexitError(
             f"--trainer.precision must be one of {', '.join(PRECISIONS)}; got {trainer.precision}."

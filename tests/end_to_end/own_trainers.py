@@ -1,9 +1,11 @@
 """A user's module and Trainers. test_own_trainer.py also runs this file, in a folder, on forked processes."""
 
 import json
+import os
 import sys
 
 import lightning
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import WandbLogger
@@ -38,12 +40,12 @@ class TwoExits(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.2)
 
 
-def split():
+def split(seed=0):
     """Train, validation, calibration and test rows."""
     generator = torch.Generator().manual_seed(0)
     values = torch.randn(500, 4, generator=generator)
     labels = (values[:, :3] + 0.5 * torch.randn(500, 3, generator=generator)).argmax(1)
-    return random_split(TensorDataset(values, labels), [240, 60, 101, 99], generator)
+    return random_split(TensorDataset(values, labels), [240, 60, 101, 99], generator.manual_seed(seed))
 
 
 def trainer(*callbacks, **options):
@@ -63,6 +65,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     three = {"devices": 3, "strategy": "ddp_fork"}
     fit_two_exits(TwoExits(), "three", ModelCheckpoint("kept", "best", monitor="loss"), **three)
+    with pytest.raises(Exception, match="different calibration rows"):
+        unseeded = eexit.Certify("unseeded", lambda: split(os.getpid())[2])
+        trainer(unseeded, **three).fit(TwoExits(), DataLoader(split()[0]))
     options = json.loads(sys.argv[1])
     for name, batch_size, place in (("lora-three", 4, three), ("lora-one", 12, {})):
         data = eexit.ExitDataModule(None, batch_size=batch_size, **options)

@@ -1,5 +1,6 @@
 """`Certify`, on a user's own module and on eexit's, in a user's own Trainer."""
 
+import copy
 import json
 import os
 import subprocess
@@ -9,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors.torch import load_file
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
+from torch.utils.data import ChainDataset, DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
 
 import eexit
 from eexit.callbacks import PathwiseCalibration
+from eexit.pipeline.callback import loaded_rows
 from tests import tiny
 from tests.end_to_end import own_trainers
 from tests.end_to_end.own_trainers import TwoExits, fit_two_exits, split, trainer
@@ -59,13 +62,19 @@ def test_the_best_checkpoint_is_certified_and_left_in_the_module():
 
 def test_calibration_rows_that_anything_else_reads_are_refused():
     train, validation, calibration, _ = split()
-    by_sampler = DataLoader(
-        train.dataset, 16, sampler=SubsetRandomSampler(train.indices + calibration.indices[:3])
+    leaky = train.indices + calibration.indices[:3]
+    samplers = (
+        leaky,
+        SubsetRandomSampler(leaky),
+        WeightedRandomSampler(torch.tensor(leaky).bincount(minlength=500), 50),
+        DistributedSamplerWrapper(SubsetRandomSampler(leaky), num_replicas=2, rank=0),
     )
     cases = [
         ("60 of .* validation", validation, DataLoader(train, 16), []),
         ("7 of .* train", calibration, DataLoader(train + Subset(calibration, range(7)), 19), []),
-        ("3 of .* train", calibration, by_sampler, []),
+        *(("^3 of .* train", calibration, DataLoader(train.dataset, 16, sampler=s), []) for s in samplers),
+        ("101 of .* train", calibration, DataLoader(train.dataset, batch_sampler=[leaky]), []),
+        (r"must be \(inputs, labels\)", [{"x": 1.0, "y": 0}] * 20, DataLoader(train, 16), []),
         (
             "101 of .* PathwiseCalibration",
             calibration,
@@ -82,6 +91,35 @@ def test_calibration_rows_that_anything_else_reads_are_refused():
                 TwoExits(), loader, DataLoader(validation, 16)
             )
     assert not Path("run").exists()
+    assert loaded_rows(DataLoader(ChainDataset([]), 16)) == []  # A stream has no rows to compare.
+
+
+def test_a_checkpoint_that_was_trained_on_another_split_is_refused():
+    kept = ModelCheckpoint("kept", monitor="loss")
+
+    def fit(out, seed, epochs, resume=None):
+        train, validation, calibration, _ = split(seed)
+        loaders = DataLoader(train, 60), DataLoader(validation, 60)
+        trainer(eexit.Certify(out, calibration), kept, max_epochs=epochs).fit(
+            TwoExits(), *loaders, ckpt_path=resume
+        )
+
+    fit("first", 0, 1)
+    with pytest.raises(eexit.EexitError, match=r"to resume .* other calibration rows"):
+        fit("moved", 1, 2, kept.best_model_path)
+    fit("resumed", 0, 2, kept.best_model_path)
+    with pytest.raises(eexit.EexitError, match=r"best checkpoint.* other calibration rows"):
+        fit("next fold", 1, 1)
+
+
+def test_a_hook_that_calibration_skips_is_named(caplog):
+    class Scaling(TwoExits):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] / 255, batch[1]
+
+    with pytest.raises(eexit.EexitError, match="also train rows"):
+        trainer(eexit.Certify("run", rows := split()[2])).fit(Scaling(), DataLoader(rows))
+    assert "does not call Scaling.on_after_batch_transfer" in caplog.text
 
 
 TRAINING = {"regime": "lora", "head_lr": 0.03, "backbone_lr": 0.003}
@@ -92,6 +130,8 @@ def test_eexits_module_in_ones_own_trainer_gives_the_run_that_fit_gives(fit_text
         data = eexit.ExitDataModule(None, checkpoint("bert"), **role_files | TRAINING | changes)
         kept = ModelCheckpoint(f"{out}-kept", "{epoch}", monitor="design/loss", save_top_k=-1)
         trainer(eexit.Certify(out), kept).fit(eexit.ExitModule(data), data, ckpt_path=resume)
+        with pytest.raises(eexit.EexitError, match="has merged"):
+            trainer(eexit.Certify("again")).fit(eexit.ExitModule(data), data)
         return eexit.load(out)
 
     expected, texts = eexit.load(fit_text("fit", training=TRAINING).folder), ["the cat", "a very red fig"]
@@ -109,5 +149,8 @@ def test_eexits_module_is_certified_only_on_its_own_rows(checkpoint, role_files)
         trainer(eexit.Certify("run")).fit(eexit.ExitModule(data), data.train_dataloader())
     with pytest.raises(eexit.EexitError, match="options to ExitDataModule"):
         trainer(eexit.Certify("run", alpha=0.2)).fit(eexit.ExitModule(data), data)
+    with pytest.raises(eexit.EexitError, match="got bf16-true"):
+        rounded = copy.deepcopy(data)
+        trainer(eexit.Certify("run"), precision="bf16-true").fit(eexit.ExitModule(rounded), rounded)
     trainer(certify := eexit.Certify("run"), max_epochs=1).fit(eexit.ExitModule(data), data)
     assert certify.run.certificate.frozen_backbone
