@@ -68,6 +68,12 @@ def add_lora(backbone: nn.Module, settings: TrainingSettings, seed: int) -> None
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it for each layer, and says so.
         torch.default_generator.manual_seed(seed)
         peft.inject_adapter_in_model(config, backbone)
+    for layer in lora_layers(backbone).values():
+        layer.register_forward_pre_hook(stay_unfused)
+
+
+def stay_unfused(layer: nn.Module, inputs: Any) -> None:
+    """In eval mode torch's transformer layers read their submodules' weights, unless one has a hook."""
 
 
 def lora_layers(backbone: nn.Module) -> dict[str, Any]:

@@ -6,10 +6,12 @@ from lightning.pytorch import Callback
 from safetensors.torch import load_file
 
 import eexit
-from eexit.models import storage
+from eexit.models import MultiExitModel, storage
 from eexit.run.models import load_model
 from eexit.training.blocks import add_lora, lora_layers, merge_lora
+from eexit.training.settings import Stage, freeze_for
 from tests.models.test_families import IMAGES, TEXTS, attach, close
+from tests.serving.test_own_export import Encoder
 
 LORA = {"regime": "lora", "lora_rank": 2, "backbone_lr": 0.02, "lora_dropout": 0.1}
 
@@ -31,6 +33,20 @@ def test_merging_keeps_the_adapted_logits_and_leaves_the_plain_layers(checkpoint
     assert not torch.allclose(adapted, before, atol=1e-4)
     close(model(batch), adapted, 1e-3)
     assert set(storage.weights(model)) == names
+
+
+def test_adapters_in_torchs_own_transformer_layers_train_and_count_in_eval_mode():
+    model = MultiExitModel(Encoder(), eexit.ModelSettings(), 2, "text").eval()
+    add_lora(model.backbone, eexit.TrainingSettings(regime="lora"), seed=0)
+    freeze_for(Stage("lora", [1.0, 1.0], trains_backbone=True, lora=True), model)
+    adapters = [value for value in model.backbone.parameters() if value.requires_grad]
+    assert len(adapters) == 8
+    with torch.no_grad():
+        for value in adapters:
+            value += torch.randn_like(value)
+        adapted = model(batch := model.prepare(TEXTS))
+        merge_lora(model.backbone)
+        close(model(batch), adapted, 1e-3)
 
 
 class Watch(Callback):
