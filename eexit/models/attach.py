@@ -67,7 +67,7 @@ def long_probe(backbone: Backbone, kind: InputKind) -> tuple[Sequence[Any], Tens
         inputs = texts if kind == "text" else [(text, "No.") for text in texts]
         try:
             return inputs, backbone(backbone.prepare(inputs))
-        except (RuntimeError, IndexError, ValueError):
+        except Exception:  # A user's code may refuse it in any way, such as by an assertion.
             tokens //= 2
     return None
 

@@ -217,11 +217,23 @@ def test_a_backbone_of_ones_own_is_probed_on_long_texts_and_with_rows_dropped(ba
         MultiExitModel(backbone, ModelSettings(), 2, "text")
 
 
+def test_a_backbone_that_refuses_long_texts_is_probed_on_shorter_ones():
+    class Short(Bytes):
+        def embed(self, batch):
+            assert batch["ids"].shape[1] <= 400
+            return super().embed(batch)
+
+    MultiExitModel(Short(), ModelSettings(), 2, "text")
+    with pytest.raises(EexitError, match="long texts"):
+        MultiExitModel(Short(window=400), ModelSettings(), 2, "text")
+
+
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
         ("albert", r"type albert\. Supported families: BERT, .*ModernBERT.*Swin"),
         ("t5", "type t5"),
+        ("bloom", "type bloom"),
         ("mixtral", "type mixtral.*mixture of experts"),
         ("granite", "type granite. Run as Llama.*do not reproduce"),
     ],

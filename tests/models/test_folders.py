@@ -6,6 +6,7 @@ import shutil
 import huggingface_hub
 import peft
 import pytest
+import sentencepiece
 import torch
 import transformers
 
@@ -16,7 +17,9 @@ from eexit.models.decoders import load_decoder
 from tests import tiny, tiny_decoders
 from tests.models.test_families import IMAGES, TEXTS, attach, close, stored_again
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|config file|save_embedding)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(fan_in_fan_out|config file|save_embedding|tie_word_embeddings)"
+)
 
 
 def lora(model, **options):
@@ -67,13 +70,57 @@ def test_an_image_classifiers_adapter_is_merged(checkpoint, tmp_path):
     assert_same_logits(tmp_path, theirs.base_model.model, "image")
 
 
-def test_a_language_models_adapter_is_merged(tmp_path):
-    folder = tiny_decoders.save_checkpoint("qwen3", tmp_path / "base")
-    theirs = lora(transformers.AutoModelForCausalLM.from_pretrained(folder), task_type="CAUSAL_LM")
-    theirs.save_pretrained(tmp_path / "a")
+@pytest.mark.parametrize("targets", [None, ["lm_head"], ["embed_tokens"], ["lm_head", "embed_tokens"]])
+def test_a_language_models_adapter_is_merged(tmp_path, targets):
+    """The base is in shards, and its head is tied to its embeddings."""
+    stock, folder = tiny_decoders.stock_model("qwen3", tie_word_embeddings=True), tmp_path / "base"
+    stock.generation_config.eos_token_id = [0, 5]
+    stock.to(torch.bfloat16).save_pretrained(folder, max_shard_size="40KB")
+    tiny_decoders.tokenizer().save_pretrained(folder)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    theirs = lora(stock, task_type="CAUSAL_LM", target_modules=targets)
+    theirs.save_pretrained(tmp_path / "a", save_embedding_layers=False)
     ids = torch.arange(20)[None]
-    with torch.no_grad():
-        close(load_decoder(ModelSettings(str(tmp_path / "a")))(ids), theirs(ids).logits)
+    for name in (str(tmp_path / "a"), checkpoint_of(theirs, None, tmp_path)):
+        decoder = load_decoder(ModelSettings(name))
+        close(decoder(ids).detach(), theirs(ids).logits.detach())
+        assert (decoder.shape.tied, list(decoder.shape.end_tokens)) == (not targets, [0, 5])
+
+
+@pytest.mark.parametrize("family", ["clip", "siglip"])
+@torch.no_grad()
+def test_a_model_with_two_towers_gives_its_image_tower(family, tmp_path):
+    text = tiny.TEXT | {"bos_token_id": 0, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, vision_config=tiny.TOWER, text_config=text)
+    folder, processor = tmp_path / "base", tiny.image_processor(family)
+    for part in (transformers.AutoModel.from_config(config), processor, tiny.tokenizer("roberta")):
+        part.save_pretrained(folder)
+    theirs = lora(transformers.AutoModel.from_pretrained(folder), target_modules=["q_proj", "v_proj"])
+    theirs.save_pretrained(tmp_path / "a")
+    pixels = attach(folder, "image").prepare(IMAGES)["pixel_values"]
+    expected = theirs.vision_model(pixels).last_hidden_state
+    for name in (tmp_path / "a", checkpoint_of(theirs, None, tmp_path)):
+        model = attach(name, "image")
+        assert torch.equal(model.prepare(IMAGES)["pixel_values"], pixels) and not model.backbone.warnings
+        close(model.backbone.base(pixels).last_hidden_state, expected)
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_model_is_read(checkpoint, tmp_path):
+    """As DeBERTa-v3 is published."""
+    folder = shutil.copytree(checkpoint("deberta-v2"), tmp_path / "v3", ignore=shutil.ignore_patterns("tok*"))
+    (folder / "tokenizer_config.json").write_text('{"do_lower_case": false, "vocab_type": "spm"}')
+    special = {"pad": "[PAD]", "bos": "[CLS]", "eos": "[SEP]", "unk": "[UNK]"}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=(text for text, _ in tiny.sentences(100, seed=0)),
+        model_prefix=str(folder / "spm"),
+        vocab_size=40,
+        minloglevel=2,
+        **{f"{name}_id": number for number, name in enumerate(special)},
+        **{f"{name}_piece": piece for name, piece in special.items()},
+    )
+    pieces = sentencepiece.SentencePieceProcessor(str(folder / "spm.model")).encode(TEXTS[0])
+    for kept in (False, True):
+        assert attach(folder, keep_head=kept).prepare(TEXTS[:1])["input_ids"].tolist() == [[1, *pieces, 2]]
 
 
 def test_adapters_that_cannot_be_merged_or_kept_are_refused_by_name(base, tmp_path):

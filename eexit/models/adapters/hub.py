@@ -113,7 +113,8 @@ def families_of(checkpoint: Checkpoint, settings: ModelSettings) -> list[Family]
     modality = MODALITIES.get(model.main_input_name)
     listed = {id(family): family for family in FAMILIES.values()}.values()
     found = [family for family in listed if family.modality == modality and family.fits(model)]
-    if not found or model.config.is_encoder_decoder:
+    no_limit = modality == "text" and not hasattr(model.config, "max_position_embeddings")
+    if not found or no_limit or model.config.is_encoder_decoder:
         raise unsupported(name, kind)
     return found
 

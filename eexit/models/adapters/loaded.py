@@ -84,10 +84,11 @@ def save_transformers(model: Any, tokenizer: Any, folder: Path) -> None:
     import transformers
 
     from eexit.models.adapters.folders import Source
-    from eexit.models.adapters.hub import quiet, save_pretrained
+    from eexit.models.adapters.hub import quiet, save_pretrained, tower
+    from eexit.models.adapters.merging import merged
 
     if hasattr(model, "merge_and_unload"):  # A PEFT model would save its adapter alone.
-        model = copy.deepcopy(model).merge_and_unload()
+        model = merged(copy.deepcopy(model))
         model.config.architectures = [type(model).__name__]
     save_pretrained(model, folder)
     config, kinds = copy.deepcopy(model.config), [kind.__name__ for kind in type(model).__mro__]
@@ -101,7 +102,7 @@ def save_transformers(model: Any, tokenizer: Any, folder: Path) -> None:
                 shutil.copy(setfit, folder)
         if Path(model.name_or_path, "model_head.pkl").exists():
             (folder / "model_head.pkl").touch()
-    is_text = model.main_input_name == "input_ids"
+    is_text = model.main_input_name == "input_ids" and tower(config) is config  # CLIP reads images here.
     if tokenizer is None and model.name_or_path:
         reader = transformers.AutoTokenizer if is_text else transformers.AutoImageProcessor
         with suppress(OSError, ValueError), quiet():

@@ -1,15 +1,16 @@
 """A checkpoint's PEFT adapter, merged into its base model."""
 
 import warnings
+from collections import Counter
 from typing import Any
 
-import safetensors.torch
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.modeling_utils import load_state_dict
 
 from eexit.errors import EexitError
-from eexit.models.adapters.folders import CONFIG, Checkpoint, Source
+from eexit.models.adapters.folders import CONFIG, WEIGHT_FILES, Checkpoint, Source
 
 PREFIX = "base_model.model."
 TASK_CLASSES = {
@@ -20,8 +21,6 @@ TASK_CLASSES = {
     "FEATURE_EXTRACTION": "MODEL_MAPPING",
 }
 OUTPUT_LAYERS = ("classifier.weight", "classifier.out_proj.weight", "classifier.1.weight", "score.weight")
-WITHOUT_ADAPTER = {"subfolder": "no adapter"}
-"""Where transformers is to look for an adapter. It would otherwise attach one that lies beside the base."""
 
 
 def merged_checkpoint(checkpoint: Checkpoint, config: Any) -> tuple[Any, dict[str, Tensor]]:
@@ -52,18 +51,41 @@ def merged_checkpoint(checkpoint: Checkpoint, config: Any) -> tuple[Any, dict[st
                 f"The PEFT adapter in {source} does not fit its base model {checkpoint.weights}: "
                 f"{min(wrong)} is in one and not in the other."
             )
-        model = adapted.merge_and_unload(safe_merge=True)
+        model = merged(adapted)
     model.config.architectures = [kind.__name__]
     absent -= {name.removeprefix(PREFIX) for name in saved}
     return model, {name: value for name, value in model.state_dict().items() if name not in absent}
 
 
+def merged(adapted: Any) -> Any:
+    """The plain model. An adapted layer first gets its own copy of a tied weight, or both would change."""
+    uses = Counter(id(value) for _, value in adapted.named_parameters(remove_duplicate=False))
+    layers = [layer for name, layer in adapted.named_modules() if name.endswith(".base_layer")]
+    tied = [layer for layer in layers if uses[id(getattr(layer, "weight", None))] > 1]
+    for layer in tied:
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+    model = adapted.merge_and_unload(safe_merge=True)
+    if tied:
+        model.config.tie_word_embeddings = False
+    return model
+
+
 def adapter_weights(source: Source) -> dict[str, Tensor]:
-    if file := source.file("adapter_model.safetensors"):
-        return safetensors.torch.load_file(file)
-    if file := source.file("adapter_model.bin"):
-        return torch.load(file, "cpu", weights_only=True)
+    if file := source.file("adapter_model.safetensors") or source.file("adapter_model.bin"):
+        return load_state_dict(str(file), weights_only=True)
     raise EexitError(f"The PEFT adapter in {source} lacks its adapter_model.safetensors.")
+
+
+def base_weights(base: Source) -> dict[str, Tensor]:
+    """Read here, since transformers, given the folder, would attach an adapter that lies in it."""
+    first = next(filter(base.file, WEIGHT_FILES), WEIGHT_FILES[0])
+    names = sorted(set(base.read(first)["weight_map"].values())) if first.endswith(".json") else [first]
+    weights: dict[str, Tensor] = {}
+    for name in names:
+        if (file := base.file(name)) is None:
+            raise EexitError(f"The PEFT adapter's base model {base} lacks its {name}.")
+        weights |= load_state_dict(str(file), weights_only=True)
+    return weights
 
 
 def trained_class(settings: Any, config: Any, source: Source) -> Any:
@@ -85,15 +107,16 @@ def load_base(kind: Any, config: Any, base: Source, saved: dict[str, Tensor]) ->
     """The base model, with room for tokens that were added, and the names of its weights that are random."""
     config.vocab_size = base.read(CONFIG).get("vocab_size", getattr(config, "vocab_size", None))
     model, report = kind.from_pretrained(
-        base.name,
-        revision=base.revision,
+        None,
         config=config,
+        state_dict=base_weights(base),
         dtype=torch.float32,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        adapter_kwargs=WITHOUT_ADAPTER,
     )
-    if model.main_input_name == "input_ids":
+    if model.can_generate() and (generation := base.read("generation_config.json")):
+        model.generation_config = transformers.GenerationConfig.from_dict(generation)
+    if config.vocab_size:
         table = next(name for name, part in model.named_modules() if part is model.get_input_embeddings())
         for name in ("weight", "base_layer.weight"):
             if (rows := saved.get(f"{PREFIX}{table}.{name}")) is not None and len(rows) != config.vocab_size:
