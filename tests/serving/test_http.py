@@ -234,6 +234,7 @@ def test_a_request_returns_while_rows_of_its_batch_go_on(predictor, offline, mon
         ("/", {"inputs": "a", "parameters": {"top_k": 0}}, 422, "top_k"),
         ("/", {"inputs": "a", "parameters": {"function_to_apply": "sigmoid"}}, 422, "softmax"),
         ("/", {"inputs": ["a"] * 41}, 413, "40 rows"),
+        ("/", {"inputs": [[[]] * 300]}, 413, "40 rows"),
         ("/", {"inputs": "a" * 20_000}, 413, "20,000 bytes"),
         ("/", [b" " * 15_000] * 2, 413, "20,000 bytes"),  # In chunks, with no length.
         ("/predict", {"inputs": ["a", "b", "c"]}, 422, "inputs must be"),
@@ -251,6 +252,12 @@ def test_a_bad_request_gets_its_reason(server, path, body, status, message):
     reply = server(path, body)
     assert reply.status == status and reply.content["error_type"] == "Validation"
     assert message in reply.content["error"]
+
+
+def test_commas_in_a_text_and_an_offer_of_http_2_are_harmless(server, predictor):
+    text = 'the "red", \\, ' * 300
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "HTTP2-Settings": "AAEAAEAA", "Upgrade": "h2c"}
+    assert same(server("/predictions", {"inputs": text}, offer).content, predictor(text))
 
 
 def test_a_large_request_is_refused_before_its_body_is_sent(server):

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import logging
+import re
 import signal
 import socket
 from typing import Any
@@ -21,6 +22,7 @@ logger = logging.getLogger("eexit")
 
 LOOPBACK, PORT = "127.0.0.1", 8000
 MOST_HEADER_BYTES = 65_536
+UPGRADE = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 SHUTDOWN_SECONDS = 120
 """How long requests in flight may take after SIGTERM. Only a client that reads no reply needs so long."""
 
@@ -29,6 +31,7 @@ class LimitedHeaders(HttpToolsProtocol):
     """Drops a connection that stalls, or whose headers do not end. uvicorn alone would keep both for ever."""
 
     timer: asyncio.TimerHandle | None = None
+    in_body = False
     outside_body = 0
     """The bytes received since the last of a body, or the end of a request."""
 
@@ -55,9 +58,12 @@ class LimitedHeaders(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self.restart_timer()
+        self.in_body = True
         super().on_headers_complete()
 
     def data_received(self, data: bytes) -> None:
+        if not self.in_body:
+            data = without_upgrade(data)
         self.outside_body += len(data)
         super().data_received(data)
         if self.outside_body > MOST_HEADER_BYTES and not self.transport.is_closing():
@@ -68,8 +74,15 @@ class LimitedHeaders(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        self.in_body = False
         self.outside_body = 0
         super().on_message_complete()
+
+
+def without_upgrade(data: bytes) -> bytes:
+    """Java's client offers HTTP/2 with each request, and httptools would then drop the request's body."""
+    found = UPGRADE.search(data, 0, max(0, data.find(b"\r\n\r\n") + 2))
+    return data[: found.start()] + data[found.end() :] if found else data
 
 
 def listen(host: str, port: int) -> socket.socket:

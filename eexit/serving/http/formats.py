@@ -4,6 +4,7 @@
 image classification tasks of Hugging Face's inference API.
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -21,10 +22,8 @@ from eexit.serving.rows import Prediction, is_one_input
 
 BELOW_ONE = 1 - 2**-24
 """The greatest float32 that is below 1."""
-MOST_OPTIONS = 32
-"""Each unknown one would cost an error of its own."""
-COMMAS_PER_IMAGE, COMMAS_BESIDES = 4, 64
-"""A request for images with more commas than these allow is refused before it is parsed."""
+VALUES_PER_ROW, VALUES_BESIDES = 4, 64
+JSON_STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 
 
 class Scored(BaseModel):
@@ -53,16 +52,11 @@ class Query(Strict):
         """The body is JSON whatever its Content-Type says, or else the file of one image."""
         if kind == "image" and not body[:64].lstrip().startswith(b"{"):
             return cls.model_construct(inputs=body)
-        too_many = Refusal(413, f"The request has more than {max_rows:,} rows, which is the limit.")
-        if kind == "image" and body.count(b",") > COMMAS_PER_IMAGE * max_rows + COMMAS_BESIDES:
+        too_many = Refusal(413, f"The request holds more than {max_rows:,} rows, which is the limit.")
+        if has_more_values(body, VALUES_PER_ROW * max_rows + VALUES_BESIDES):
             raise too_many
-        given = json_object(body)
-        if isinstance(given.get("inputs"), list) and len(given["inputs"]) > max(max_rows, 2):
-            raise too_many
-        if len(given) > MOST_OPTIONS:
-            raise EexitError(f"The request has more than {MOST_OPTIONS} options.")
         try:
-            query = cls.model_validate(given)
+            query = cls.model_validate(json_object(body))
         except ValidationError as error:
             raise EexitError(cls.explain(error)) from None
         if len(query.rows(kind)) > max_rows:
@@ -97,6 +91,11 @@ class Query(Strict):
 
     @abstractmethod
     def reply(self, predictions: Sequence[Prediction], kind: InputKind, unanswered_label: str) -> Any: ...
+
+
+def has_more_values(body: bytes, most: int) -> bool:
+    """Count the commas outside strings. Parsing a million values would hold up every other request."""
+    return body.count(b",") > most and JSON_STRING.sub(b"", body, count=2 * most + 2).count(b",") > most
 
 
 def json_object(body: bytes) -> dict[str, Any]:
