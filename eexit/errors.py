@@ -13,9 +13,9 @@ class NeedsFullInstall(EexitError, ImportError):
 
 
 ONLY_IN_FULL_INSTALL = {
-    *("datasets", "jinja2", "lightning", "matplotlib", "onnx", "onnxscript", "openpyxl", "pandas", "peft"),
-    *("platformdirs", "psutil", "pyarrow", "rapidfuzz", "safetensors", "scipy", "sklearn", "timm"),
-    *("torch", "torchmetrics", "torchvision", "transformers", "wandb"),
+    *("datasets", "jinja2", "lightning", "matplotlib", "onnx", "onnxscript", "openpyxl", "pandas"),
+    *("peft", "platformdirs", "psutil", "pyarrow", "rapidfuzz", "safetensors", "scipy"),
+    *("sentencepiece", "sklearn", "timm", "torch", "torchmetrics", "torchvision", "transformers", "wandb"),
 }
 
 

@@ -31,10 +31,7 @@ def test_the_small_install_has_the_full_ones_ranges():
     assert extras["ray"] == full["optional-dependencies"]["ray"]
     assert (small["requires-python"], small["scripts"]) == (full["requires-python"], full["scripts"])
     left_out = {re.match(r"[\w-]+", each)[0] for each in {*full["dependencies"]} - {*small["dependencies"]}}
-    assert left_out - ONLY_IN_FULL_INSTALL == {
-        "scikit-learn",
-        "filelock",
-    }  # The hub's client brings filelock.
+    assert left_out - ONLY_IN_FULL_INSTALL == {"scikit-learn", "filelock"}  # As sklearn; through the hub.
 
 
 @pytest.fixture
