@@ -13,7 +13,7 @@ $(VENV)/.installed: pyproject.toml
 	touch $@
 
 demo: install
-	$(BIN)/eexit fit --config demo --out runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/python examples/demo.py runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 lint: install
 	$(BIN)/ruff check .

@@ -2,10 +2,10 @@
 
 import math
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 import yaml
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from eexit.errors import EexitError
+from eexit.errors import EexitError, did_you_mean
 
 PACKAGE = Path(__file__).parent
 # A wheel holds the recipes inside the package, and a checkout beside it.
@@ -78,7 +78,10 @@ def validated(option: str, adapter: TypeAdapter[Any], given: Any) -> Any:
         if isinstance(given, Mapping) and len(place := problems[0]["loc"]) == 1 and place[0] in given:
             option, given = f"{option}.{place[0]}", given[place[0]]  # One option of a group.
         wanted = dict.fromkeys(problem["msg"].removeprefix("Input should be ") for problem in problems)
-        raise EexitError(f"{option} must be {' or '.join(wanted)}; got {reprlib.repr(given)}.") from None
+        hint = did_you_mean(str(given), re.findall(r"'(\w+)'", " ".join(wanted)))
+        raise EexitError(
+            f"{option} must be {' or '.join(wanted)}; got {reprlib.repr(given)}.{hint}"
+        ) from None
     if isinstance(given, bool) and not isinstance(value, bool):
         raise EexitError(f"{option} is no switch; got {given}.")
     return value
@@ -105,8 +108,7 @@ def with_options(settings: Group, options: dict[str, Any]) -> Group:
 def refuse_unknown(given: Iterable[str], known: Sequence[str], prefix: str = "") -> None:
     for name in given:
         if name not in known:
-            close = get_close_matches(str(name), known, n=1)
-            hint = f" Did you mean {prefix}{close[0]}?" if close else ""
+            hint = did_you_mean(str(name), {each: prefix + each for each in known})
             raise EexitError(f"There is no option {prefix}{name}.{hint}")
 
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
-from tqdm.auto import tqdm
 
 from eexit.errors import EexitError
+from eexit.progress import progress
 
 logger = logging.getLogger("eexit")
 
@@ -188,7 +188,7 @@ def take_turns(
     names, generator = list(contestants), np.random.default_rng(0)
     seconds = np.empty((len(names), repeats, len(turns)))
     rounds = list(np.ndindex(repeats, len(turns)))
-    for repeat, turn in tqdm(rounds, desc="timing", unit="turn", leave=False, disable=None):
+    for repeat, turn in progress(rounds, desc="timing", unit="turn"):
         for index in generator.permutation(len(names)):
             synchronise(device)
             start = time.perf_counter()

@@ -80,7 +80,7 @@ class Results(dict[str, Any]):
 
 
 class Metrics(Results):
-    """What was measured on the test rows. docs/formats.md explains each figure."""
+    """What was measured on the test rows. docs/reference/formats.md explains each figure."""
 
     n_test: int
     """With no test rows, this is the only figure."""

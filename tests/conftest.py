@@ -42,10 +42,11 @@ def shared():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep cached features out of the user's own cache folder."""
+    """Keep cached features out of the user's own cache folder, and each run's timing short."""
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("cache")
         patch.setenv("EEXIT_CACHE", str(folder))
+        patch.setattr("eexit.tasks.classification.reference.TIMED_ROWS", 2)  # No test reads a time.
         yield folder
 
 

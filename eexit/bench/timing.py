@@ -59,7 +59,7 @@ def show(figure: TimeEstimate, digits: int = 2) -> str:
 
 
 class Timings(Results):
-    """What `eexit bench` measured. docs/speed.md explains the figures."""
+    """What `eexit bench` measured. docs/reference/engines.md explains the figures."""
 
     kind: Literal["classifier", "language_model"]
 

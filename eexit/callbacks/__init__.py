@@ -27,6 +27,7 @@ from eexit.training.tracking import log_exit_histogram
 TRAIN_SAMPLE = 512
 PROGRESS_BAR = {
     "loss": "loss",
+    "accuracy": "acc",
     "coverage": "cover",
     "set_size": "size",
     "flops_fraction": "flops",
@@ -39,6 +40,7 @@ PROGRESS_BAR = {
     "bounds/theorem_4": "thm4",
     "bounds/theorem_5": "thm5",
 }
+SHORT_BAR = ("loss", "accuracy", "coverage", "set_size", "flops_fraction")
 
 
 class PathwiseCalibration(Callback):
@@ -58,6 +60,7 @@ class PathwiseCalibration(Callback):
         train: The train rows, in the same form as `design`, for the observed gap. Each epoch reads the same
             sample of them, of at most `TRAIN_SAMPLE` rows and no more than the half that is reported on.
         train_collate_fn: Makes their batches, with no augmentation; by default `collate_fn`.
+        details: Whether the progress bar has every exit's accuracy and the papers' figures, or five figures.
         bounds: Arguments for `PublishedBounds`, such as `dimension` and `n_train`.
     """
 
@@ -71,6 +74,7 @@ class PathwiseCalibration(Callback):
         exit_weights: Sequence[float] | None = None,
         train: Any = None,
         train_collate_fn: Callable[[list[Any]], Any] | None = None,
+        details: bool = True,
         **bounds: Any,
     ) -> None:
         if len(design) < 2:
@@ -82,6 +86,7 @@ class PathwiseCalibration(Callback):
             exit_weights,
             bounds,
         )
+        self.details = details
         order = torch.randperm(len(design), generator=torch.Generator().manual_seed(0))
         self.fitting, self.reporting = (half.sort().values for half in order.tensor_split(2))
         self.train, self.train_collate_fn = () if train is None else train, train_collate_fn or collate_fn
@@ -109,7 +114,9 @@ class PathwiseCalibration(Callback):
         pl_module.log_dict(
             {f"design/{name}": value for name, value in values.items()}, sync_dist=True, reduce_fx="max"
         )
-        trainer.progress_bar_metrics.update({short: values[name] for name, short in shown.items()})
+        trainer.progress_bar_metrics.update(
+            {shown[name]: values[name] for name in (shown if self.details else SHORT_BAR)}
+        )
         if trainer.is_global_zero:
             log_exit_histogram(trainer.loggers, "design/exits", depths, counts)
 

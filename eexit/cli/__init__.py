@@ -6,29 +6,36 @@ import pkgutil
 import re
 import sys
 
-from eexit.errors import EexitError, naming_full_install
+from eexit.cli.help import short_help
+from eexit.errors import EexitError, did_you_mean, naming_flags, naming_full_install
 
 COMMANDS = {
-    "speedup": ("fit", "Add exits to a trained classifier, from unlabelled rows."),
-    "fit": ("fit", "Train exit heads, calibrate, certify and test."),
-    "evaluate": ("measure", "Measure a run or an export on its test role, or on other data."),
-    "certify": ("certify", "Certify any model's logits, or recalibrate a run on fresh data."),
-    "bound": ("certify", "Prove a PAC-Bayes bound from the train rows of a frozen run."),
-    "predict": ("predict", "Print a certified set for each row of a file."),
-    "generate": ("predict", "Continue a prompt with a language model that skips layers."),
-    "bench": ("measure", "Time a run against its baselines."),
-    "export": ("certify", "Write a run as ONNX stages that need no torch."),
+    "speedup": ("fit", "Make a trained classifier faster, with the same labels. It needs no labelled rows."),
+    "fit": ("fit", "Train exits on labelled rows, and certify their answers or sets."),
+    "predict": ("predict", "Answer each row of a file."),
+    "export": ("certify", "Write a run as ONNX graphs that need no torch."),
     "serve": ("serve", "Answer HTTP requests with a run or an export."),
     "push": ("serve", "Upload a run or an export to the Hugging Face Hub."),
-    "study": ("measure", "Run an experiment over cells, seeds and role draws."),
+    "evaluate": ("measure", "Measure a run or an export on its test rows, or on other data."),
+    "bench": ("measure", "Time a run beside the stock model and plain int8."),
+    "certify": ("certify", "Calibrate a run again on fresh rows, or certify any model's logits."),
+    "generate": ("predict", "Continue a prompt with a language model's run."),
+    "bound": ("certify", "Prove a PAC-Bayes bound from the train rows of a frozen run."),
+    "study": ("measure", "Run the papers' experiments, or your own."),
 }
-"""Each command's module, and what it does."""
+"""Each command's module, and what it does, in the order of use."""
 
 
 def usage() -> str:
     lines = [f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items()]
     return "\n".join(
-        ["usage: eexit COMMAND [options]", "", *lines, "", "eexit COMMAND --help lists its options."]
+        [
+            "usage: eexit COMMAND [options]",
+            "",
+            *lines,
+            "",
+            "eexit COMMAND --help gives an example and the usual options.",
+        ]
     )
 
 
@@ -42,14 +49,21 @@ class PrintableFormatter(logging.Formatter):
         return printable(super().format(record))
 
 
+@naming_flags()
 def main(argv: list[str] | None = None) -> int:
     command, *args = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("-h", "--help"):
         print(usage())
         return 0
     if command not in COMMANDS:
-        print(usage(), file=sys.stderr)
+        problem = f"eexit: error: There is no command {command}.{did_you_mean(command, list(COMMANDS))}\n\n"
+        print(printable(problem) * bool(command) + usage(), file=sys.stderr)
         return 2
+    flags = args[: args.index("--")] if "--" in args else args
+    if "-h" in flags or "--help" in flags:
+        print(short_help(command))
+        return 0
+    args = ["--help" if arg == "--help-all" else arg for arg in flags] + args[len(flags) :]
     logger, handler = logging.getLogger("eexit"), logging.StreamHandler(sys.stderr)
     handler.setFormatter(PrintableFormatter())
     logger.setLevel(logging.INFO)

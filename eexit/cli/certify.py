@@ -35,6 +35,7 @@ def build_parser() -> Parser:
     parser.add_argument(
         "--cpu_threshold", type=bool, default=True, help="On a GPU, also calibrate on the CPU."
     )
+    parser.add_details()
     parser.add_argument("--examples", type=int, help="Test rows shown in report.html.")
     parser.add_class_arguments(MethodSettings)
     parser.add_class_arguments(GenerationSettings, "generation")
@@ -64,7 +65,7 @@ def certify_given(given: dict[str, Any], device: str, batch_size: int) -> Run:
 def certify_command(args: list[str]) -> None:
     given = build_parser().parse_args(with_recipes(args), defaults=False).as_dict()
     run = certify_given(given, given.get("device", "auto"), given.get("batch_size", 32))
-    print(run, file=sys.stderr)
+    print(run.summary(given.get("details", False)), file=sys.stderr)
 
 
 BOUND_USAGE = "eexit bound RUN --out NEW"
@@ -81,6 +82,7 @@ def bound_parser() -> Parser:
     parser.add_argument(
         "--cpu_threshold", type=bool, default=True, help="On a GPU, also calibrate on the CPU."
     )
+    parser.add_details()
     parser.add_class_arguments(eexit.BoundSettings, "bound")
     parser.add_class_arguments(MethodSettings)
     return parser
@@ -96,7 +98,7 @@ def bound_command(args: list[str]) -> None:
         run = eexit.bound(
             given["run"], given["out"], eexit.BoundSettings(**given.get("bound", {})), **options
         )
-        print(run)
+        print(run.summary(given.get("details", False)))
 
 
 def export_command(args: list[str]) -> None:

@@ -29,7 +29,7 @@ from eexit.training.trainers import TRAINER_DEFAULTS, as_list, quiet_lightning
 
 CLASSIFICATION, LANGUAGE = TASKS
 SPEEDUP_USAGE = "eexit speedup MODEL DATA --agreement 0.99 --out RUN"
-TASK_HELP = "Each task has some options of its own: see `eexit fit --task language_model --help`."
+TASK_HELP = "Each task has some options of its own: see `eexit fit --task language_model --help-all`."
 
 
 class FitParser(Parser, LightningArgumentParser):
@@ -46,6 +46,7 @@ class FitCLI(LightningCLI):
 
     def __init__(self, args: list[str]) -> None:
         args = [re.sub(r"^--on_error(?==|$)", "--data.on_error", arg) for arg in with_recipes(args)]
+        args = ["--training.details=true" if arg == "--details" else arg for arg in args]
         self.task = LANGUAGE if given_option(args, "task") == LANGUAGE else CLASSIFICATION
         with warnings.catch_warnings(), quiet_lightning():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
@@ -165,4 +166,4 @@ def run_and_print(cli: FitCLI) -> None:
     with redirect_stdout(sys.stderr), tied_to_launcher(), explained_faults():
         run = cli.run()
         if not has_process_group() or torch.distributed.get_rank() == 0:
-            print(run)
+            print(run.summary(cli.config.training.details))

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import yaml
 from jsonargparse import ArgumentParser, get_loader, set_loader
 
+from eexit.cli.mistakes import explained
 from eexit.config import find_config
 from eexit.errors import EexitError
 
@@ -72,7 +73,13 @@ set_loader("yaml", read_value, exceptions=(yaml.YAMLError,))
 
 class Parser(ArgumentParser):
     def error(self, message: str, *args: Any, **kwargs: Any) -> NoReturn:
-        raise EexitError(f"{message}\n`{self.prog} --help` lists the options.")
+        problem = explained(message, self._option_string_actions)
+        raise EexitError(f"{problem}\n`{self.prog} --help` lists the usual options, and --help-all the rest.")
+
+    def add_details(self) -> None:
+        self.add_argument(
+            "--details", action="store_true", help="Add the papers' figures to the closing table."
+        )
 
 
 def run_parser(command: str, description: str) -> Parser:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
-from tqdm.auto import tqdm
 
 from eexit.cli.parsing import Parser, policy_of, run_parser
 from eexit.data.rows import Columns
@@ -21,6 +20,7 @@ from eexit.data.tables import Limits
 from eexit.data.unlabelled import InputRow, estimated_rows, scan_inputs
 from eexit.errors import EexitError
 from eexit.generation.settings import GenerateOptions
+from eexit.progress import progress
 from eexit.run.hub import serving_folder
 from eexit.serving.predictor import load
 from eexit.serving.results import Line, Write, check_out, json_line, kept_names, results_file
@@ -118,7 +118,7 @@ class Answering:
         try:
             with (
                 results_file(path, columns) as write,
-                tqdm(total=estimated_rows(self.file), unit="row", leave=False, disable=None) as bar,
+                progress(total=estimated_rows(self.file), desc="predicting", unit="row") as bar,
             ):
                 self.deliver = write
                 for answer in answers:

@@ -42,6 +42,7 @@ from eexit.data.sources import Sources, Split
 from eexit.data.tables import DataTable, Reading, fold, listed
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, check_image, input_key
+from eexit.progress import progress
 
 Value = TypeVar("Value")
 
@@ -86,7 +87,8 @@ class SampledRows:
     def finish(self, names: Sequence[str], role: str) -> tuple[LabelledRows, list[str]]:
         labels, notices = encode_labels(self.labels, names, role, self.needs_labels)
         try:
-            checked = [self._checked(value) for value in self.inputs]
+            inputs = progress(self.inputs, desc=f"reading {role}", unit="row", delay=1)
+            checked = [self._checked(value) for value in inputs]
         except EexitError:
             self.name_bad_rows()
             raise

@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 from rapidfuzz.distance import Levenshtein
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from eexit.data.rows import ROLES
 from eexit.generation.loop import Copy, Decoding, Row
@@ -35,6 +34,7 @@ from eexit.generation.signals import (
     unit,
 )
 from eexit.models.decoders import ExitDecoder
+from eexit.progress import progress
 
 logger = logging.getLogger("eexit")
 
@@ -68,10 +68,10 @@ def passages(
 
 
 def batches(prompts: Sequence[Prompt], size: int, purpose: str) -> Iterator[Sequence[Prompt]]:
-    with tqdm(total=len(prompts), desc=purpose, unit="prompt", leave=False, disable=None) as progress:
+    with progress(total=len(prompts), desc=purpose, unit="prompt") as bar:
         for first in range(0, len(prompts), size):
             yield prompts[first : first + size]
-            progress.update(len(prompts[first : first + size]))
+            bar.update(len(prompts[first : first + size]))
 
 
 TOKENS_AT_ONCE = 256

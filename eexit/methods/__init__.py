@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from eexit.config import check_name_is_free, load_plugins
-from eexit.errors import EexitError
+from eexit.errors import EexitError, did_you_mean
 from eexit.methods.agreement import Agreement
 from eexit.methods.base import Rule
 from eexit.methods.baselines import AVCS, Bonferroni, MinSE, Naive
@@ -62,7 +62,8 @@ def method_type(name: str) -> type[Method]:
     if name not in METHODS:
         load_plugins()
     if name not in METHODS:
-        raise EexitError(f"--method {name} is unknown. Choose from: {', '.join(METHODS)}.")
+        hint = did_you_mean(name, list(METHODS))
+        raise EexitError(f"--method {name} is unknown.{hint} Choose from: {', '.join(METHODS)}.")
     return METHODS[name]
 
 

@@ -15,6 +15,7 @@ from eexit.inputs import EncodedImage, Input, InputKind, open_image, probe_input
 from eexit.models.attach import check_kept_head, check_stages
 from eexit.models.backbone import Backbone, Batch, Hidden, ModelSettings
 from eexit.models.heads import POOLS, Heads, kept_head, make_head, make_pool, normalised
+from eexit.progress import progress
 
 
 def check_batch_size(batch_size: int) -> None:
@@ -106,6 +107,7 @@ class MultiExitModel(nn.Module):
         rows = (
             inputs if self.kind == "image" else (x for part in chunks(inputs) for x in self.tokenised(part))
         )
+        rows = progress(rows, total=len(inputs), desc="finding repeats", unit="row", delay=1)
         return torch.tensor([batch_key(self.prepare([row])) for row in rows], dtype=torch.int64)
 
     def lengths(self, inputs: Sequence[Input]) -> Tensor:

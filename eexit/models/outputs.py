@@ -15,7 +15,6 @@ from typing import TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from eexit import distributed
 from eexit.conformal.outputs import ExitOutputs, Rows
@@ -26,6 +25,7 @@ from eexit.models import MultiExitModel
 from eexit.models.backbone import Batch
 from eexit.models.flops import FlopsModel, with_detectors
 from eexit.models.model import check_batch_size, length_batches
+from eexit.progress import progress
 
 MOST_THREADS = 8
 
@@ -137,9 +137,7 @@ def collect(compute: Callable[[Tensor], Tensor], batches: list[Tensor], name: st
 
     seen = torch.zeros(sum(map(len, batches)), dtype=torch.int64)
     logits, step = None, BATCHES_PER_ROUND * distributed.world_size()
-    with tqdm(
-        total=len(seen), desc=name, unit="row", leave=False, disable=distributed.rank() > 0 or None
-    ) as bar:
+    with progress(total=len(seen), desc=name, unit="row", disable=distributed.rank() > 0) as bar:
         for start in range(0, len(batches), step):
             for share in distributed.gather_results(partial(my_share, batches[start : start + step])):
                 for batch, part in share:

@@ -14,6 +14,7 @@ from eexit.data.rows import LabelledRows
 from eexit.methods.routing import route
 from eexit.methods.stochastic import StochasticRule
 from eexit.models.heads import Heads, output_layers
+from eexit.progress import progress
 
 BATCH_ROWS = 256
 STEP_SIZE = 0.05
@@ -62,7 +63,7 @@ class BoundTraining:
     def run(self, steps: int, seed: int) -> None:
         optimizer, generator = self.posterior.optimizer(), torch.Generator().manual_seed(seed)
         schedule, error = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps), None
-        for _ in range(steps):
+        for _ in progress(range(steps), desc="posterior", unit="step"):
             smooth, observed = self.errors(generator)
             error = observed if error is None else ERROR_MEMORY * error + (1 - ERROR_MEMORY) * observed
             kl = self.posterior.kl()

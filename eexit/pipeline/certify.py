@@ -85,14 +85,16 @@ def assess(
         bounds=tuple(bounds),
     )
     metrics = evidence.measure(rule, claim, settings.delta)
-    if evidence.time_rule:
-        metrics["milliseconds"] = evidence.time_rule(rule)
+    times = evidence.time_rule(rule) if evidence.time_rule and rule.thresholds_by != "group" else None
+    if times and rule.follows_model:
+        metrics["milliseconds"] = times
     if engines:
         metrics["engines"] = {each.claim.key: each.metrics for each in engines}
     rules = {each.claim.key: each.rule for each in engines}
     run = Run(folder, certificate, rule, tuple(evidence.label_names), settings, rules)
     diagnostics = evidence.diagnose(rule, claim, method, settings.delta)
-    return Assessment(run, method, metrics, diagnostics, published, evidence.example_blocks(rule, examples))
+    shown = evidence.example_blocks(rule, examples)
+    return Assessment(run, method, metrics, diagnostics, published, shown, times)
 
 
 def check_outputs(settings: MethodSettings, outputs: Mapping[str, ExitOutputs]) -> None:

@@ -36,6 +36,7 @@ from eexit.run.certificate import (
     METRICS,
     ORIGIN,
     ROWS,
+    TIMING,
     Arithmetic,
     Certificate,
     engine_key,
@@ -253,9 +254,12 @@ def write_export(folder: Path, same: Recalibrator, int8: bool, batch_size: int) 
     certificate = Certificate(**dict(calibrated.claim), **dict(same.scope), kind="export")
     write_sealed(folder, certificate.model_dump(), sorted(file.name for file in folder.iterdir()))
     metrics = scheduled_only(calibrated.metrics, schedule)
-    if run.rule.follows_model and (inputs := same.evidence.test_inputs):
+    if run.rule.thresholds_by != "group" and (inputs := same.evidence.test_inputs):
         predictor = ExportedPredictor(folder, torch.get_num_threads(), same.model.backbone)
-        metrics["milliseconds"] = milliseconds(same.model, lambda row: predictor([row]), inputs)
+        times = milliseconds(same.model, lambda row: predictor([row]), inputs)
+        write_text(folder / TIMING, to_json(times))
+        if run.rule.follows_model:
+            metrics["milliseconds"] = times
     write_text(folder / METRICS, to_json(metrics))
     options = {"run": str(run.folder.resolve()), "data": asdict(same.own.settings)}
     write_text(folder / ORIGIN, to_json(Origin(command="export", options=options)))

@@ -13,6 +13,7 @@ from eexit.data.settings import Data, DataSettings, as_data
 from eexit.errors import EexitError
 from eexit.files import plain
 from eexit.generation.settings import GenerationSettings
+from eexit.methods import method_type
 from eexit.methods.settings import PROMISES, MethodSettings, as_method
 from eexit.models.adapters.loaded import check_same_classifier, checkpoint_of
 from eexit.models.backbone import Backbone, ModelSettings
@@ -28,8 +29,8 @@ from eexit.training.trainers import Trainers
 TaskName = Literal["classification", "language_model"]
 TASKS: dict[str, KindName] = {"classification": "classifier", "language_model": "language_model"}
 SCHEDULE_OPTIONS = ("max_epochs", "max_steps", "accumulate_grad_batches")
-SPEED_OPTIONS = ("workers", "compile", "eval_batch_size", "gradient_checkpointing")
-"""The training options that may change when a run resumes, since they are about speed and memory."""
+SPEED_OPTIONS = ("workers", "compile", "eval_batch_size", "gradient_checkpointing", "details")
+"""The training options that may change when a run resumes, since they do not change what is trained."""
 
 
 def fit(
@@ -120,6 +121,10 @@ def request_of(
         model = ModelSettings(checkpoint_of(model, tokenizer, cache))
     elif tokenizer is not None:
         raise EexitError("`tokenizer` is for a loaded transformers model. Leave it out.")
+    if "revision" in options:
+        raise EexitError(
+            "`revision` could be the model's or the data's. Give it in a ModelSettings or a DataSettings."
+        )
     groups = (MethodSettings, DataSettings, ModelSettings, own_task.training_settings)
     refuse_unknown(options, [name for group in groups for name in group.option_names()])
     request = Request(
@@ -135,6 +140,7 @@ def request_of(
         cpu_threshold=cpu_threshold,
         examples=examples,
     )
+    method_type(request.method.method)  # A mistyped one is refused before any data is read.
     if loaded is not None and (request.model.keep_head or request.method.follows_model):
         check_same_classifier(loaded, str(request.model.backbone))
     return request

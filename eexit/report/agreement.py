@@ -25,8 +25,6 @@ class AgreementSections(PromiseSections):
         if metrics.n_labelled:
             both = f"{metrics.accuracy:.3f}, and the model's own {metrics.reference_accuracy:.3f}"
             lines.append(("accuracy", f"{both}, on the {metrics.n_labelled:,} rows with labels"))
-        if metrics.milliseconds:
-            lines.append(("time", describe_time(metrics)))
         return lines
 
     @property
@@ -34,9 +32,7 @@ class AgreementSections(PromiseSections):
         return str(self.run.certificate.reference)
 
     def brief(self, metrics: Metrics) -> str:
-        return f"agreement {metrics.agreement:.4f}" + (
-            f", {describe_time(metrics)}" if metrics.milliseconds else ""
-        )
+        return f"agreement {metrics.agreement:.4f}"
 
     def tiles(self, metrics: Metrics) -> list[tuple[str, str]]:
         tiles = [(f"{metrics.agreement:.1%}", "of the labels are the model's own")]
@@ -76,26 +72,32 @@ class AgreementSections(PromiseSections):
         )
 
     def sections(self) -> list[Section]:
+        [(_, lines)] = self.details()
+        return [("With more calibration rows", [line for line in lines if line[0] == "more rows"])]
+
+    def details(self) -> list[Section]:
         details = self.run.certificate.details
         search, n = details["search"], self.run.certificate.n_calibration
         unit = "time" if search["cost_unit"] == "time" else "FLOPs"
-        estimates = "; ".join(f"{each['cost']:.2f} with {each['rows']:,}" for each in search["estimates"])
+        estimates = ", ".join(
+            f"{each['cost']:.2f} with {each['rows']:,} rows" for each in search["estimates"]
+        )
         lines = [
-            ("exits", f"after these blocks: {', '.join(map(str, search['depths']))}"),
+            (
+                "exits",
+                f"after these blocks, where 0 is the embeddings: {', '.join(map(str, search['depths']))}",
+            ),
             (
                 "rows",
                 f"the level needs {details['rows_needed']:,} calibration rows. Of these {n:,}, it allows "
                 f"{details['allowed_misses']:,} to differ",
             ),
-            ("more rows", f"the estimated share of the {unit} is {estimates} calibration rows"),
+            ("more rows", f"the share of the {unit} is estimated at {estimates}"),
         ]
         if heads := search.get("heads"):
             tried = ", ".join(f"{name} {cost:.2f}" for name, cost in heads.items())
             lines.insert(0, ("pooling", f"{min(heads, key=heads.get)}, by the estimated {unit}: {tried}"))
         return [(f"Chosen on {search['design_rows']:,} design rows", lines)]
-
-    def details(self) -> list[Section]:
-        return self.sections()
 
     def blocks(self) -> list[Block]:
         metrics = self.run.metrics
@@ -111,7 +113,7 @@ class AgreementSections(PromiseSections):
             rows.append(
                 [name, f"{each['n_test']:,}", bar, "yes" if name in self.run.settings.classes else "no"]
             )
-        columns = ("The model's label", "Test rows", "Agreement (95% interval)", "Promised")
+        columns = ("The model's label", "Test rows", "Agreement (95% interval)", "Has its own promise")
         note = (
             "The promise is an average over all rows, so a rare class can agree less often. --classes makes "
             "it for the classes that you name as well."
@@ -148,9 +150,3 @@ def by_agreement(metrics: Metrics) -> list[tuple[str, dict[str, float]]]:
 
 def falls_short(share: float, rows: float, level: float, surprise: float) -> bool:
     return bool(bdtr(round(share * rows), int(rows), level) < surprise)
-
-
-def describe_time(metrics: Metrics) -> str:
-    assert metrics.milliseconds is not None
-    own, reference = metrics.milliseconds["run"], metrics.milliseconds["reference"]
-    return f"{own:.1f} ms a row at batch 1, beside {reference:.1f} ms for the original in PyTorch"

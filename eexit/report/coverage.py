@@ -98,11 +98,12 @@ class CoverageSections(PromiseSections):
 
     def sections(self) -> list[Section]:
         certificate, metrics = self.run.certificate, self.run.metrics
+        has_target = "target" in certificate.details.get("search", {})
         return [
-            *search_sections(certificate),
+            *(search_sections(certificate) if has_target else []),
             *verdict_sections(self.run.diagnostics),
             *method_sections(certificate, metrics),
-            *bound_sections(certificate, metrics),
+            *bound_sections(certificate),
             *group_sections(certificate, metrics),
         ]
 

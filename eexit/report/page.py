@@ -5,6 +5,7 @@ Every text is escaped, and the page fetches nothing.
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -86,6 +87,10 @@ class Folded:
 Block = Heading | Paragraph | Bullets | Tiles | Table | Picture | Folded
 
 
+FLAG = re.compile(r"(?<!\S)(--[a-z]\w*(?:\.\w+)*(?: (?:[a-z]+_[a-z]+|auto|true|\d(?:\.\d+)?)\b)?)")
+"""A flag with any value. A browser would break the line after its dashes."""
+
+
 @cache
 def template() -> jinja2.Template:
     environment = jinja2.Environment(
@@ -97,6 +102,7 @@ def template() -> jinja2.Template:
     )
     environment.filters |= {
         "kind": lambda block: type(block).__name__,
+        "split_at_flags": FLAG.split,
         "percent": lambda share: f"{100 * min(1, max(0, share)):.1f}%",
     }
     return environment.get_template("page.html.jinja")

@@ -22,11 +22,16 @@ from eexit.report.page import (
 )
 from eexit.report.promise import PromiseSections, promise_of, promise_type
 from eexit.report.sections import (
-    Section,
     section_blocks,
     sections_of,
 )
-from eexit.report.summary import data_lines, engine_sections, measured_warnings, other_samples
+from eexit.report.summary import (
+    calibration_section,
+    data_lines,
+    engine_sections,
+    measured_warnings,
+    other_samples,
+)
 from eexit.run.certificate import SAME_SOURCE, Certificate
 from eexit.run.folder import Run
 
@@ -104,9 +109,10 @@ def guarantee_blocks(promise: PromiseSections) -> list[Block]:
             f"This rests on {certificate.n_calibration:,} calibration rows, which may have been lucky. With "
             f"{100 * (1 - floor.delta):g}% confidence, this very model covers at least {least}% of "
         )
-        whom = "new rows." if certificate.population == SAME_SOURCE else "the rows of the population below."
+        whom = "new rows." if certificate.population == SAME_SOURCE else "the rows that it is about."
         blocks.append(Paragraph(text + whom))
-    blocks.append(Paragraph(f"Population: {certificate.population}"))
+    if not certificate.statement.endswith(certificate.population):
+        blocks.append(Paragraph(f"Population: {certificate.population}"))
     blocks += [Heading("It assumes", 3), Bullets(certificate.assumptions)]
     if any("exchangeable" in assumption for assumption in certificate.assumptions):
         blocks.append(Paragraph(EXCHANGEABLE, "note"))
@@ -130,7 +136,7 @@ def saving_blocks(promise: PromiseSections, metrics: Metrics) -> list[Block]:
     note = (
         f"Measured on {metrics.n_test:,} test rows, and not guaranteed. A row runs "
         f"{metrics.expected_depth:.1f} blocks on average, {metrics.depth_fraction:.0%} of the model. "
-        "Compute is counted in FLOPs, exit heads included; eexit bench measures time."
+        "Compute is counted in FLOPs, exit heads included. The command eexit bench measures time."
     )
     others = [Paragraph(f"{name.capitalize()}: {text}.") for name, text in other_samples(promise, metrics)]
     return [
@@ -138,20 +144,4 @@ def saving_blocks(promise: PromiseSections, metrics: Metrics) -> list[Block]:
         Tiles([saved, *promise.tiles(metrics)]),
         Paragraph(note, "note"),
         *others,
-    ]
-
-
-def calibration_section(certificate: Certificate) -> Section:
-    rows = [("method", certificate.method), ("rows", f"{certificate.n_calibration:,}")]
-    if samples := certificate.details.get("samples"):
-        sizes = " and ".join(f"{sample['n_calibration']:,}" for sample in samples)
-        rows.append(("repeats", f"calibrated on two samples, of {sizes} rows; the claim holds for both"))
-    elif certificate.rank and certificate.threshold is not None:
-        rows.append(("threshold", f"{certificate.threshold:.4f}, the score of rank {certificate.rank:,}"))
-    if floor := certificate.coverage_floor:
-        text = f"{floor.beta:.3f} (Beta), {floor.dkw:.3f} (DKW), with probability {1 - floor.delta:g}"
-        rows.append(("coverage floor", text))
-    return "Calibration", [
-        *rows,
-        ("arithmetic", f"{certificate.engine}, {certificate.precision}, {certificate.device}"),
     ]

@@ -153,27 +153,28 @@ def rounded_up(bound: Bound) -> str:
     return f"{math.ceil(1000 * bound.value) / 1000:.3f}"
 
 
-def describe(bound: Bound, name: str | None = None) -> str:
-    source = f"{name or SHOWN[bound.name]}, on {bound.rows} {bound.role} rows"
-    return f"{rounded_up(bound)} with probability {1 - bound.delta:g} ({source})"
+def describe(bound: Bound) -> str:
+    source = f"from {bound.rows:,} {bound.role} rows"
+    source += f" ({SHOWN[bound.name]})" if bound.name == "pac_bayes_kl" else ""
+    return f"at most {rounded_up(bound)} with probability {1 - bound.delta:g}, {source}"
 
 
-def bound_sections(certificate: Certificate, metrics: Metrics) -> list[Section]:
+def bound_sections(certificate: Certificate) -> list[Section]:
     bounds = certificate.bounds
-    rows = [("at most", describe(bound)) for bound in bounds if bound.certified and bound.name in SHOWN]
-    rows += [
-        ("if answered", f"at most {describe(bound, 'Clopper-Pearson')}")
-        for bound in bounds
-        if bound.name == ANSWERED
-    ]
-    rows += [
-        ("not certified", f"{bound.value:.3f}, by equation (2) of arXiv 2604.15764 on the train rows")
-        for bound in bounds
-        if (bound.name, bound.role) == ("equation_2", "train")
-    ]
-    if rows and certificate.population != SAME_SOURCE:
+    rows = [("all rows", describe(bound)) for bound in bounds if bound.certified and bound.name in SHOWN]
+    rows += [("if answered", describe(bound)) for bound in bounds if bound.name == ANSWERED]
+    if rows and certificate.population != SAME_SOURCE and not certificate.certified:
         rows.append(("population", certificate.population))
     return [("Error of the best label, under this policy only and on rows like these", rows)] if rows else []
+
+
+def published_sections(certificate: Certificate) -> list[Section]:
+    rows = [
+        ("not certified", f"{bound.value:.3f}, by equation (2) on the train rows")
+        for bound in certificate.bounds
+        if (bound.name, bound.role) == ("equation_2", "train")
+    ]
+    return [("The error by arXiv 2604.15764", rows)] if rows else []
 
 
 def bound_row(bound: Bound) -> list[str]:
@@ -193,12 +194,18 @@ def bound_blocks(certificate: Certificate) -> list[Block]:
         "policy, and lapses under another budget. Each has its own chance of failing, so choose one before "
         "you look."
     )
+    published = [bound for bound in overall if bound.name.startswith("equation")]
+    own = [bound for bound in overall if bound not in published]
     blocks: list[Block] = [
         Heading("Bounds on the error"),
         Paragraph(note, "note"),
         Paragraph(f"Population: {certificate.population}", "note"),
-        Table(COLUMNS, list(map(bound_row, overall))),
+        *([Table(COLUMNS, list(map(bound_row, own)))] if own else []),
     ]
+    if published:
+        blocks.append(
+            Folded("By the equations of arXiv 2604.15764", [Table(COLUMNS, list(map(bound_row, published)))])
+        )
     if by_exit := [bound_row(bound) for bound in certificate.bounds if bound.exit is not None]:
         blocks.append(Folded("For the rows that stop at each exit", [Table(COLUMNS, by_exit)]))
     return blocks

@@ -87,7 +87,7 @@ class SelectiveSections(PromiseSections):
         )
 
     def sections(self) -> list[Section]:
-        return choice_sections(self.run.certificate)
+        return []
 
     def details(self) -> list[Section]:
         return choice_sections(self.run.certificate)

@@ -32,6 +32,7 @@ REPORT = "report.html"
 ROWS = "rows.safetensors"
 RULE = "rule.json"
 STATES = "states.safetensors"
+TIMING = "timing.json"
 TOKENIZER = "tokenizer.json"
 UNFINISHED = "unfinished.json"
 WEIGHTS = "weights.safetensors"
@@ -46,7 +47,18 @@ EVIDENCE = (ROWS, LOGITS, STATES)
 FINGERPRINTED = (*MODEL_FILES, DETECTORS, RULE, REFERENCE, *EVIDENCE, GENERATION, GENERATION_WEIGHTS)
 PROMPT_TENSORS = ("prompts", "prompt_lengths")
 """Those in GENERATION_WEIGHTS that hold the user's test prompts. Only `bench` reads them."""
-RESERVED = (*FINGERPRINTED, CHECKPOINTS, CONFIG, DIAGNOSTICS, LOGS, METRICS, ORIGIN, PUBLISHED, REPORT)
+RESERVED = (
+    *FINGERPRINTED,
+    CHECKPOINTS,
+    CONFIG,
+    DIAGNOSTICS,
+    LOGS,
+    METRICS,
+    ORIGIN,
+    PUBLISHED,
+    REPORT,
+    TIMING,
+)
 
 
 def read_json(path: Path) -> Any:

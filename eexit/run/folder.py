@@ -32,6 +32,7 @@ from eexit.run.certificate import (
     PUBLISHED,
     ROWS,
     RULE,
+    TIMING,
     Certificate,
     check_export,
     check_files,
@@ -100,9 +101,19 @@ class Run:
         return str(self.folder)
 
     def __repr__(self) -> str:
+        return self.summary()
+
+    def summary(self, details: bool = False) -> str:
+        """The closing table. `details` adds what the design chose, and the papers' figures."""
         from eexit.report.summary import summary  # It reads runs.
 
-        return summary(self)
+        return summary(self, details)
+
+    @property
+    def milliseconds(self) -> dict[str, float] | None:
+        """The time of one raw input in the "run" and in the "reference", where the run was made."""
+        timing = self.folder / TIMING
+        return read_json(timing) if timing.exists() else self.metrics.milliseconds
 
     @property
     def kind(self) -> KindName:

@@ -1,4 +1,4 @@
-"""The logits file of docs/logits.md: each role's exit outputs as one .npz, and the checks on a user's."""
+"""The logits file: each role's exit outputs as one .npz, and the checks on a user's."""
 
 import logging
 import zipfile

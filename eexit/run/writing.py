@@ -35,6 +35,7 @@ from eexit.run.certificate import (
     RESERVED,
     ROWS,
     RULE,
+    TIMING,
     UNFINISHED,
     read_json,
     write_sealed,
@@ -160,6 +161,7 @@ class Assessment:
     diagnostics: Diagnostics
     published: dict[str, Any]
     examples: Sequence[Block] = ()
+    milliseconds: dict[str, float] | None = None
 
 
 def finish(assessment: Assessment) -> Run:
@@ -169,6 +171,8 @@ def finish(assessment: Assessment) -> Run:
     write_text(folder / METRICS, to_json(assessment.metrics))
     write_text(folder / DIAGNOSTICS, to_json(assessment.diagnostics))
     write_text(folder / PUBLISHED, to_json(assessment.published))
+    if assessment.milliseconds:
+        write_text(folder / TIMING, to_json(assessment.milliseconds))
     write_text(folder / REPORT, run_page(run, assessment.examples))
     write_sealed(folder, run.certificate.model_dump(), FINGERPRINTED)
     (folder / UNFINISHED).unlink(missing_ok=True)

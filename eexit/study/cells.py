@@ -213,7 +213,7 @@ FIT_GROUPS = ("data", "model", "training", "trainer")
 
 
 class Cell(Options):
-    """docs/studies.md describes the options."""
+    """docs/research/studies.md describes the options."""
 
     task: str = ""
     model_name: str = ""

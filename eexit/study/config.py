@@ -23,7 +23,7 @@ FOLDER_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 
 
 class StudyConfig(Options):
-    """docs/studies.md describes the options."""
+    """docs/research/studies.md describes the options."""
 
     title: str = "Study"
     description: str = ""

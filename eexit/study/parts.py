@@ -15,6 +15,7 @@ import torch
 
 from eexit.config import PACKAGE
 from eexit.files import fingerprint_file, fingerprint_value, write_text
+from eexit.progress import progress
 from eexit.run.certificate import read_json
 from eexit.study.base import Study, Tables
 from eexit.study.cells import SeedOutputs, Source
@@ -74,11 +75,14 @@ def complete(
             if not path.exists():
                 missing.setdefault(place, {})[name] = study, path
     tasks = []
-    for number, ((cell, seed), parts) in enumerate(missing.items(), 1):
+    for number, ((cell, seed), parts) in enumerate(progress(missing.items(), desc="training", unit="fit"), 1):
         logger.info("Exit outputs %d/%d: %s, seed %d.", number, len(missing), cell, seed)
         with located(f"cells.{cell}"):
             tasks.append(SeedWork(cell, seed, sources[cell].prepare(seed), parts))
-    for number, (cell, seed) in enumerate(measured(tasks, min(workers, len(tasks))), 1):
+    done = progress(
+        measured(tasks, min(workers, len(tasks))), total=len(tasks), desc="measuring", unit="part"
+    )
+    for number, (cell, seed) in enumerate(done, 1):
         logger.info("Measured %d/%d: %s, seed %d.", number, len(tasks), cell, seed)
 
 

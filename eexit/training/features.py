@@ -21,7 +21,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from eexit import distributed
 from eexit.data.rows import LabelledRows
@@ -35,6 +34,7 @@ from eexit.models.heads import normalised
 from eexit.models.model import length_batches
 from eexit.models.outputs import batches_on_device
 from eexit.models.storage import feature_fingerprint
+from eexit.progress import progress
 
 logger = logging.getLogger("eexit")
 
@@ -122,9 +122,8 @@ class FeatureCache:
         lengths = model.lengths([rows.inputs[row] for row in todo.tolist()])
         batches = [todo[batch] for batch in length_batches(lengths, batch_size)]
         step = self.batches_per_segment * distributed.world_size()
-        quiet = distributed.rank() > 0 or None
         prepared = batches_on_device(model, rows.inputs, distributed.shard(batches), self.workers)
-        bar = tqdm(total=len(todo), desc=f"{name} features", unit="row", leave=False, disable=quiet)
+        bar = progress(total=len(todo), desc=f"{name} features", unit="row", disable=distributed.rank() > 0)
         with closing(prepared), bar:
             for start in range(0, len(batches), step):
                 keys = [rows.keys[batch] for batch in distributed.shard(batches[start : start + step])]

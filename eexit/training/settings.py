@@ -46,6 +46,8 @@ class TrainingSettings(Settings):
         lora_dropout: Dropout on each adapter's input.
         gradient_checkpointing: Save memory while the backbone trains, by running each block again in the
             backward pass.
+        details: Show every epoch metric in the progress bar, and not five. The command takes it as --details,
+            which also adds the papers' figures to the closing table.
     """
 
     prefix = "--training."
@@ -71,6 +73,7 @@ class TrainingSettings(Settings):
     lora_alpha: float | None = field(default=None, kw_only=True)
     lora_dropout: float = field(default=0.0, kw_only=True)
     gradient_checkpointing: bool = field(default=False, kw_only=True)
+    details: bool = field(default=False, kw_only=True)
 
     def check(self) -> None:
         sizes = ("batch_size", "eval_batch_size", "patience", "head_epochs", "lora_rank")

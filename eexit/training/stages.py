@@ -137,6 +137,7 @@ def epoch_metrics(
         dimension=model.backbone.token_width or model.heads.widths[-1],
         train=range(len(data.train)),
         train_collate_fn=data.plain_train_batch,
+        details=data.settings.details,
         n_train=len(data.train),
     )
 

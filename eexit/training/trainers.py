@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger
 from lightning.pytorch.plugins.environments import (
     ClusterEnvironment,
@@ -27,6 +27,7 @@ from eexit import distributed
 from eexit.devices import announce, choose_device
 from eexit.errors import EexitError
 from eexit.files import plain
+from eexit.progress import progress
 from eexit.run.certificate import CERTIFICATE, CHECKPOINTS, LOGS, RESERVED, UNFINISHED
 from eexit.run.folder import Run, open_run
 from eexit.run.writing import begin, sole_writer
@@ -94,7 +95,7 @@ class Trainers:
         callbacks, plugins = [*callbacks, *as_list(options.get("callbacks"))], as_list(options.get("plugins"))
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
         if options.get("enable_progress_bar") is not False and not has_bar:
-            callbacks.append(EpochBar(refresh_rate=10))
+            callbacks.append(TrainingBar())
         if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
             plugins.append(AtomicCheckpointIO())
         has_environment = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
@@ -260,9 +261,40 @@ def placement(options: Mapping[str, Any], started: Layout | None) -> dict[str, A
     return {"accelerator": accelerator, "devices": devices, "num_nodes": nodes}
 
 
-class EpochBar(TQDMProgressBar):
-    def get_metrics(self, trainer: Trainer, pl_module: Any) -> dict[str, Any]:
-        return dict(trainer.progress_bar_metrics)
+class TrainingBar(ProgressBar):
+    """One bar over all epochs, so that its estimate is of the whole training."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.bar = progress(
+            total=trainer.estimated_stepping_batches,
+            initial=trainer.global_step,
+            desc="training",
+            unit="step",
+            disable=not trainer.is_global_zero,
+            bar_format="{l_bar}{bar}| {elapsed}, {remaining} left{postfix}",
+        )
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.bar.set_description(f"epoch {trainer.current_epoch + 1}", refresh=False)
+        self.bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self.bar.update(trainer.global_step - self.bar.n)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.bar.close()
+        figures = ", ".join(f"{name}={value:.3g}" for name, value in trainer.progress_bar_metrics.items())
+        logger.info("After epoch %d, on the design rows: %s.", trainer.current_epoch, figures)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if hasattr(self, "bar"):
+            self.bar.close()
+
+    def disable(self) -> None:
+        """Lightning calls it in all processes but the first. Their bars are hidden anyway."""
+
+    def enable(self) -> None:
+        """See `disable`."""
 
 
 def check_trainer(trainer: Trainer) -> None:

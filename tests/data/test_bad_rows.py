@@ -188,5 +188,5 @@ def test_the_option_has_two_spellings_and_two_values():
     for flags in (["--on_error", "skip"], ["--on_error=skip"], ["--data.on_error", "skip"]):
         assert FitCLI(["--out", "run", *flags]).config_init.data.on_error == "skip"
     for option in ("on_error", "repeats"):
-        with pytest.raises(EexitError, match=f"--data.{option} must be .* or "):
+        with pytest.raises(EexitError, match=f"{option} must be .* or "):
             DataSettings(**{option: "ignore"})

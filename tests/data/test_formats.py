@@ -118,7 +118,7 @@ def test_refusals_name_the_cause(name, content, message):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_another_encoding_is_one_option(encoding):
-    with pytest.raises(EexitError, match=r"--data\.encoding"):
+    with pytest.raises(EexitError, match=r"encoding"):
         read("a[1].csv", "text,label\ncafé,pos\n".encode(encoding))
     assert read("a[1].csv", encoding=encoding) == [("café", "pos")]
 

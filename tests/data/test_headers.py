@@ -145,9 +145,7 @@ def test_a_long_cell_of_many_lines_names_its_limit():
     name = save("a.csv", 'text\na\n"' + "word word\n" * 110_000 + '"\nb\n')
     first, long, last = scan_inputs(name, TEXT)
     assert (first.input, last.input) == ("a", "b")
-    assert "row 3 has a quoted cell over the limit" in str(long.input) and "--max_row_length" in str(
-        long.input
-    )
+    assert "row 3 has a quoted cell over the limit" in str(long.input) and "max_row_length" in str(long.input)
 
 
 def test_rows_come_before_the_break_in_a_cut_gzip_file():

@@ -134,16 +134,16 @@ def test_an_id_outside_the_schema_is_refused(table, wrong):
         ({"labels": ["a"]}, {}, "only the label 'a'"),
         ({"rows": 3}, {}, "3 rows, too few"),
         ({"rows": 0}, {}, "has no rows"),
-        ({}, {"test_rows": 99}, "Lower --data.test_rows 99"),
+        ({}, {"test_rows": 99}, "Lower test_rows 99"),
         ({}, {"test_rows": 0}, "at least 1"),
         (
             {},
             {"label_column": "y"},
-            "no column 'y'. Its columns are 'text', 'label'. Set --data.label_column",
+            "no column 'y'. Its columns are 'text', 'label'. Set label_column",
         ),
         ({}, {"text_columns": ["label"]}, "both the input and the label"),
         ({}, {"test": "tset"}, "neither a split nor a file"),
-        ({"labels": "abc"}, {"max_labels": 2}, "--data.max_labels"),
+        ({"labels": "abc"}, {"max_labels": 2}, "max_labels"),
     ],
 )
 def test_refusals(table, written, options, message):

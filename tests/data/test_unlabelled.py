@@ -36,7 +36,7 @@ def test_table_rows_carry_their_number_and_group():
 @pytest.mark.parametrize(
     ("name", "content", "columns", "message"),
     [
-        ("a.csv", "first text\nsecond text\n", TEXT, "no header.*--text_columns"),
+        ("a.csv", "first text\nsecond text\n", TEXT, "no header.*with text_columns"),
         ("a.csv", "body\nhello, you\n", TEXT, "row 2 has 2 cells"),
         ("a.csv", "id,body\n1,\n", TEXT, "row 2 has no text"),
         ("a.csv", "premise\na\n", PAIR, "the model takes text pairs"),

@@ -267,8 +267,8 @@ def test_what_the_bound_cannot_cover_is_refused(cascade_run, bounded, fit_text, 
         (moved, {}, {}, "have changed"),
         (cascade_run, {"method": "mondrian_label"}, {}, "cannot pay"),
         (cascade_run, {"method": "exit_rule", "exit_rule": {"selection": "bound"}}, {}, "sound_bound"),
-        (cascade_run, {}, {"prior_share": 0.99}, "--bound.prior_share"),
-        (cascade_run, {}, {"noise": 0}, "--bound.noise"),
+        (cascade_run, {}, {"prior_share": 0.99}, "prior_share"),
+        (cascade_run, {}, {"noise": 0}, "noise"),
     ]:
         with pytest.raises(eexit.EexitError, match=message):
             bound(run, tmp_path / "new", options, **settings)

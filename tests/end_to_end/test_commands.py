@@ -17,6 +17,7 @@ from eexit.cli import main
 from eexit.cli.fit import FitCLI
 from eexit.config import RECIPES, shipped
 from eexit.training.classifier import ExitClassifier
+from examples.demo import demo
 from tests import tiny
 
 QUICK = ["--trainer.max_epochs", "2", "--trainer.accelerator", "cpu"]
@@ -53,7 +54,7 @@ def fit_args(checkpoint, table, tmp_path):
 def test_a_backbone_and_a_path_are_enough(capsys, fit_args, table, tmp_path):
     code, out, err = command(capsys, *fit_args)
     assert (code, out) == (0, "")
-    assert err.index("calibration") < err.index("Epoch 0") < err.index("Guaranteed")
+    assert err.index("calibration") < err.index("After epoch") < err.index("Guaranteed")
     run = tmp_path / "run"
     certificate, metrics = (strict_json((run / f"{n}.json").read_text()) for n in ("certificate", "metrics"))
     assert (certificate["certified"], certificate["method"], certificate["alpha"]) == (True, "pathwise", 0.1)
@@ -90,7 +91,9 @@ def test_a_backbone_and_a_path_are_enough(capsys, fit_args, table, tmp_path):
 
 
 def test_the_demo_recipe_runs_on_images(capsys, tmp_path):
-    assert command(capsys, "fit", "--config", "demo", "--out", tmp_path / "run", *QUICK)[0] == 0
+    assert demo(str(tmp_path / "run"), *map(str, QUICK)) == 0
+    closing = capsys.readouterr().out
+    assert closing.count(" gets the set ") == 5 and closing.endswith(f"{tmp_path}/run/report.html.\n")
     assert eexit.evaluate(tmp_path / "run")["exchangeability"]["failed"] == []
     images = eexit.data.roles.load_roles(eexit.DataSettings("sklearn:digits")).rows["test"].inputs
     images = [eexit.inputs.open_image(images[row]) for row in range(5)]
@@ -171,7 +174,7 @@ def test_predicting_imports_no_training_library(text_run, table):
     ("options", "message"),
     [
         (["--data.label_column", "topic"], "topic"),
-        (["--model.backbone", "./no/such/folder"], "Supported families"),
+        (["--model.backbone", "./no/such/folder"], "neither a local folder nor"),
         (["--alpha", "1"], "--alpha must lie strictly between 0 and 1"),
         (["--alpha", "0"], "--alpha must lie strictly between 0 and 1"),
         (["--alpha", "nan"], "alpha"),

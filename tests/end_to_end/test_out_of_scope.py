@@ -118,9 +118,9 @@ def test_a_recalibration_keeps_drops_or_refits_the_test(run, fresh, tmp_path):
 
 def test_calibration_rows_never_serve_as_examples(run, fit_text, role_files, tmp_path):
     upper = write_texts(tmp_path / "own.csv", [*STRANGE, TEXTS[0].upper()])
-    with pytest.raises(eexit.EexitError, match=r"1 examples in --data\.strange .* are also labelled rows"):
+    with pytest.raises(eexit.EexitError, match=r"1 examples in strange .* are also labelled rows"):
         fit_text(tmp_path / "a", data={"strange": upper}, max_error=0.3)
-    with pytest.raises(eexit.EexitError, match="Add --out_of_scope true"):
+    with pytest.raises(eexit.EexitError, match="Add out_of_scope true"):
         fit_text(tmp_path / "a", data={"strange": upper})
     rows = [*tiny.sentences(150, seed=5), *((text, "fruit") for text in unknown_words(20, seed=0))]
     later = eexit.recalibrate(run, tiny.write_csv(tmp_path / "rows.csv", rows), tmp_path / "b", engines=[])

@@ -126,7 +126,7 @@ def test_a_run_stands_for_its_folder_and_data_in_memory_is_found_again(run, tmp_
     assert eexit.certify_logits(run, tmp_path / "logits", alpha=0.2).certificate.rank == run.certificate.rank
     assert eexit.bound(run, tmp_path / "bound", steps=1, draws=1).origin.command == "bound"
     assert (run.kind, Path(run)) == ("classifier", run.folder)
-    assert repr(run) == str(run) and "Guaranteed" in str(run) and f"Saved in {run.folder}" in str(run)
+    assert repr(run) == str(run) and "Guaranteed" in str(run) and f"Read {run.folder}" in str(run)
     assert json.loads(json.dumps(run.metrics))["coverage"] == run.metrics.coverage
 
 
@@ -141,12 +141,15 @@ def test_config_yaml_is_only_a_record(run, tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: eexit.TrainingSettings(regime="freeze"), "regime must be 'frozen', 'joint' or 'two_stage'"),
+        (
+            lambda: eexit.TrainingSettings(regime="freeze"),
+            "regime must be 'frozen', 'lora', 'joint' or 'two_stage'",
+        ),
         (lambda: eexit.TrainingSettings(optimizer="SGD"), "optimizer must be"),
         (lambda: eexit.LanguageTrainingSettings(exit_weights="by_depth"), "exit_weights must be"),
         (lambda: eexit.ModelSettings(head="MLP"), "head must be"),
         (lambda: eexit.MethodSettings(guarantee="high"), "guarantee must be"),
-        (lambda: eexit.MethodSettings(score={"kind": "lac"}), "--score.kind must be"),
+        (lambda: eexit.MethodSettings(score={"kind": "lac"}), "score.kind must be"),
         (lambda: eexit.GenerationSettings(signal="entropy"), "signal must be"),
         (lambda: eexit.BoundSettings(steps=1.5), "steps must be"),
         (lambda: eexit.BenchSettings(repeats=True), "repeats is no switch"),

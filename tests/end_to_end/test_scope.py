@@ -142,7 +142,7 @@ def test_a_test_file_that_is_a_sample_of_the_train_file(tmp_path):
 
 def test_too_few_distinct_inputs_are_refused_with_the_option(tmp_path):
     path = write(tmp_path / "rows.csv", messages(20, 0) * 20)
-    with pytest.raises(eexit.EexitError, match=r"--data\.repeats traffic"):
+    with pytest.raises(eexit.EexitError, match=r"repeats traffic"):
         fit(tmp_path / "run", path=path)
     assert "real traffic" in fit(tmp_path / "run", path=path, repeats="traffic").certificate.population
 

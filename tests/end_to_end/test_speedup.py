@@ -182,7 +182,7 @@ def test_recalibration_needs_no_labels_and_takes_classes(run, answers, tmp_path)
         eexit.recalibrate(
             run, pd.DataFrame(ROWS[1000:], columns=["text", "label"]), tmp_path / "sets", alpha=0.2
         )
-    with pytest.raises(EexitError, match="--classes names '0'"):
+    with pytest.raises(EexitError, match="classes names '0'"):
         eexit.recalibrate(new, fresh, tmp_path / "numbered", classes=[0])
     unrelated = fresh.assign(category=np.arange(len(fresh)) % len(run.label_names))
     lossy = eexit.recalibrate(new, unrelated, tmp_path / "lossy", max_accuracy_loss=0.05)
@@ -243,7 +243,7 @@ def test_fit_keeps_a_head_and_matches_the_datas_labels_to_it(trained_classifier,
     [
         ({"agreement": 0.99}, "299"),
         ({"method": {"agreement": 0.999}}, "2,?995"),
-        ({"agreement": 0.9, "classes": ["tree"]}, "--classes names 'tree'"),
+        ({"agreement": 0.9, "classes": ["tree"]}, "classes names 'tree'"),
         ({"agreement": 0.9, "regime": "joint"}, "would change the model"),
         ({"max_accuracy_loss": 0.1}, "needs rows with the model's labels"),
     ],

@@ -85,7 +85,7 @@ def test_a_cluster_has_one_role_and_one_held_out_document(tmp_path):
         (3, {}, "3 distinct documents"),
         (40, {"document_start": "^Chapter"}, "found in no row"),
         (40, {"document_start": "("}, "no regular expression"),
-        (40, {"label_column": "label"}, "leave out --data.label_column"),
+        (40, {"label_column": "label"}, "leave out label_column"),
         (40, {"cluster_column": "author"}, "has no columns"),
     ],
 )

@@ -140,7 +140,7 @@ def test_a_resumed_run_equals_an_unbroken_one(fit_lines, write_lines, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"training": {"layer_dropout": 0.1}}, "needs --training.regime"),
+        ({"training": {"layer_dropout": 0.1}}, "needs regime"),
         ({"training": {"tokens": 0}}, "must be above 0"),
         ({"model": {"max_length": 129}}, "from 2 to 128"),
         ({"model": {"head": "mlp"}}, "for classifiers"),

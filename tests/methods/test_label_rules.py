@@ -125,13 +125,13 @@ def test_fast_yet_safe_calibrates_any_signal_and_the_run_keeps_it(tmp_path, sign
         ("exit_rule", {"signal": "margin", "selection": "validation", "candidates": [2]}, "between 0 and 1"),
         ("exit_rule", {"threshold": math.nan}, "finite"),
         ("exit_rule", {"selection": "validation", "candidates": []}, "is empty"),
-        ("exit_rule", {"candidates": [0.1]}, "needs --exit_rule.selection"),
+        ("exit_rule", {"candidates": [0.1]}, "needs exit_rule.selection"),
         ("exit_rule", {"selection": "sound_bound", "threshold": 0.1}, "chooses the threshold"),
         ("exit_rule", {"selection": "validation"}, "design role's logits"),
         ("exit_rule", {"selection": "bound"}, "add train_logits"),
         ("exit_rule", {"signal": "router"}, "learned on the design role"),
         ("fast_yet_safe", {"threshold": 0.1}, "chooses the threshold itself"),
-        ("pathwise", {"signal": "margin"}, "does not read --exit_rule"),
+        ("pathwise", {"signal": "margin"}, "does not read exit_rule"),
     ],
 )
 def test_bad_options_are_refused(tmp_path, method, options, message):

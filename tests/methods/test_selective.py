@@ -132,10 +132,10 @@ def test_a_search_that_expects_no_answers_keeps_the_cap_and_the_given_exits(opti
     ("options", "message"),
     [
         ({"max_error": 0.001}, "needs at least 2,995"),
-        ({"max_error": 5}, "--max_error must lie"),
-        ({"max_error": 0.05, "max_set_size": 2}, "does not read --max_set_size"),
+        ({"max_error": 5}, "max_error must lie"),
+        ({"max_error": 0.05, "max_set_size": 2}, "does not read max_set_size"),
         ({"max_error": 0.05, "out_of_scope": True}, "without strangeness"),
-        ({"flag_rate": 0.1}, "Add --out_of_scope true"),
+        ({"flag_rate": 0.1}, "Add out_of_scope true"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(tmp_path, options, message):

@@ -143,7 +143,7 @@ def test_adapters_that_cannot_be_merged_or_kept_are_refused_by_name(base, tmp_pa
 def test_a_trainers_checkpoint_finds_or_is_given_its_tokenizer(base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "out/checkpoint-40", ignore=shutil.ignore_patterns("token*"))
     expected = attach(base).prepare(TEXTS)["input_ids"]
-    with pytest.raises(EexitError, match=r"--model\.tokenizer"):
+    with pytest.raises(EexitError, match=r"tokenizer"):
         attach(folder)
     assert torch.equal(attach(folder, tokenizer=str(base)).prepare(TEXTS)["input_ids"], expected)
     tiny.tokenizer("bert").save_pretrained(folder.parent)

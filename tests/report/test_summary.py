@@ -20,5 +20,7 @@ def test_only_a_certified_run_is_called_guaranteed(tmp_path):
         name: text_of(certify_logits(arrays(), tmp_path / name, method=name))
         for name in ("pathwise", "naive")
     }
-    assert texts["pathwise"].startswith("Guaranteed") and "coverage floor" in texts["pathwise"]
-    assert texts["naive"].startswith("NOT CERTIFIED") and "floor" not in texts["naive"]
+    assert texts["pathwise"].startswith("Guaranteed") and "covers at least" in " ".join(
+        texts["pathwise"].split()
+    )
+    assert texts["naive"].startswith("NOT CERTIFIED") and "covers" not in texts["naive"]

@@ -104,6 +104,12 @@ def test_a_base_in_bfloat16_trains_as_a_float32_one_and_is_stored_exactly(
     torch.testing.assert_close(*(load_file(each.folder / "weights.safetensors") for each in (run, other)))
 
 
+def test_the_first_deberta_is_refused_in_mixed_precision(checkpoint):
+    model = attach(checkpoint("deberta"))
+    with pytest.raises(eexit.EexitError, match="only in float32"), torch.autocast("cpu"):
+        model(model.prepare(TEXTS[:1]))
+
+
 def test_options_of_lora_are_refused_without_it():
-    with pytest.raises(eexit.EexitError, match=r"lora_rank needs --training\.regime lora"):
+    with pytest.raises(eexit.EexitError, match="lora_rank needs regime lora"):
         eexit.TrainingSettings(lora_rank=4)

@@ -29,6 +29,7 @@ from eexit.methods.search.choices import (
 )
 from eexit.methods.search.estimates import Estimate, Estimator, ScoreTable, shuffled, standard_error
 from eexit.methods.stopping import Gate
+from eexit.progress import progress
 
 SIMPLEST_FIRST = (
     "single_exit",
@@ -201,7 +202,8 @@ def estimate_cuts(
 def paths(
     space: SearchSpace, methods: Sequence[str], budgets: Sequence[int], may_cut: bool
 ) -> Iterator[Candidate]:
-    for (name, scoring), schedule in product(space.path_maps.items(), space.path_schedules()):
+    tried = list(product(space.path_maps.items(), space.path_schedules()))
+    for (name, scoring), schedule in progress(tried, desc="searching paths", unit="path", delay=1):
         if len(schedule) == 1 and scoring.offsets:
             continue
         table = ScoreTable.of(space.design, scoring, schedule, along_path=True)

@@ -20,6 +20,7 @@ from eexit.methods.search.candidates import Candidate, SearchSpace
 from eexit.methods.search.choices import Schedule
 from eexit.methods.search.estimates import ScoreTable, shuffled
 from eexit.methods.stopping import Gate, gate_features
+from eexit.progress import progress
 
 RIDGE = 1e-3
 SWEEPS = 2
@@ -185,5 +186,5 @@ def used_positions(stopped_at: Tensor) -> list[int]:
 def gated(space: SearchSpace, kinds: Sequence[str]) -> Iterator[Candidate]:
     for schedule in space.thinned():
         search = GateSearch(space, schedule)
-        for kind in kinds:
+        for kind in progress(kinds, desc="searching gates", unit="gate", delay=1):
             yield from search.by_confidence() if kind == "confidence" else search.fitted(kind)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from eexit.errors import EexitError
 from eexit.models.backbone import Hidden
 from eexit.models.families.layout import Family, Head, attend, check_rotary, distances, key_mask, positions
 
@@ -117,6 +118,8 @@ def deberta_setup(base: Any) -> None:
 
 def deberta_call(base: Any, block: Any, index: int, hidden: Hidden) -> Tensor:
     """The largest models also have a convolution around their first block."""
+    if base.config.model_type == "deberta" and torch.is_autocast_enabled(hidden.values.device.type):
+        raise EexitError("DeBERTa's first version trains only in float32. Set --trainer.precision 32-true.")
     encoder, values, mask = base.encoder, hidden.values, hidden.mask
     real = torch.ones_like(values[..., 0], dtype=torch.bool) if mask is None else mask
     relative = bucketed_distances(base, hidden)[None] if encoder.relative_attention else None

@@ -126,9 +126,7 @@ class Classification(Task):
             engines=engine_outputs(model, planned, rows, request.batch_size),
             test_inputs=test_inputs,
             frozen_backbone=run.certificate.frozen_backbone and model.settings.keep_head,
-            time_rule=partial(time_rule, model, test_inputs)
-            if test_inputs and settings.follows_model
-            else None,
+            time_rule=partial(time_rule, model, test_inputs) if test_inputs else None,
             strange=exit_outputs(model, measuring, "strange", request.batch_size) if measuring else None,
             save_model=save,
         )

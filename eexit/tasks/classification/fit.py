@@ -36,6 +36,7 @@ from eexit.serving.engines.eager import EagerEngine
 from eexit.tasks import Evidence, Fit, Request
 from eexit.tasks.classification.engines import announce_cpu_pass, check_engines, engine_outputs, plan_engines
 from eexit.tasks.classification.out_of_scope import add_detectors, strange_halves, with_examples
+from eexit.tasks.classification.reference import time_rule
 from eexit.tasks.classification.rows import clusters_of
 from eexit.tasks.scope import keep_apart, main_rows
 from eexit.training.features import FeatureCache
@@ -258,6 +259,7 @@ class ClassifierFit(Fit):
             complexity=complexity,
             frozen_backbone=self.frozen_backbone,
             test_inputs=main_rows(rows["test"]).inputs,
+            time_rule=partial(time_rule, self.model, main_rows(rows["test"]).inputs),
             strange=strange,
             save_model=partial(save_model, model=self.model, columns=self.roles.columns),
         )

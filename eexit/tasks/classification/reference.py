@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from eexit.data.rows import LabelledRows
-from eexit.devices import take_turns
+from eexit.devices import serving, take_turns
 from eexit.inputs import Input
 from eexit.methods.base import Rule
 from eexit.models.model import MultiExitModel, length_batches
@@ -42,7 +42,16 @@ def milliseconds(
 ) -> dict[str, float]:
     """The mean time of one raw input in the run and in the reference, taking turns on the first few rows."""
     rows = [inputs[row] for row in range(min(TIMED_ROWS, len(inputs)))]
-    contestants = {"run": predict, "reference": lambda row: model.reference([row])}
+
+    def stock(row: Input) -> None:
+        """Without a head of its own, the reference is the backbone's own forward pass."""
+        if model.settings.keep_head:
+            model.reference([row])
+            return
+        with serving(model.device):
+            model.backbone(model.on_device([row]))
+
+    contestants = {"run": predict, "reference": stock}
     take_turns(contestants, rows[:WARM_UP_ROWS], 1, model.device)
     return {
         name: 1000 * float(each.mean())

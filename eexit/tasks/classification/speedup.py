@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -25,7 +24,7 @@ from eexit.models.outputs import exit_outputs
 from eexit.run.certificate import Scope
 from eexit.tasks import Evidence, Request
 from eexit.tasks.classification.fit import ClassifierFit
-from eexit.tasks.classification.reference import reference_name, time_rule, with_answers, with_reference
+from eexit.tasks.classification.reference import reference_name, with_answers, with_reference
 from eexit.tasks.scope import main_rows
 from eexit.training.settings import Stage
 from eexit.training.stages import Training
@@ -130,7 +129,6 @@ class SpeedupFit(ClassifierFit):
         return evidence and replace(
             evidence,
             choices={"heads": self.estimates} if len(self.estimates) > 1 else {},
-            time_rule=partial(time_rule, self.model, main_rows(self.roles.rows["test"]).inputs),
         )
 
 

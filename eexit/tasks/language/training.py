@@ -355,5 +355,6 @@ class LanguageTraining:
             dimension=self.model.decoder.width,
             train=range(len(data.measured["train"])),
             train_collate_fn=partial(data.measured_batch, "train"),
+            details=self.settings.details,
             n_train=len(self.fitted),
         )

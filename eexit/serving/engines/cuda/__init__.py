@@ -1,4 +1,4 @@
-"""Compiled stages replayed as CUDA graphs, with a fused exit test. Not yet run on a GPU: see docs/gpu.md."""
+"""Compiled stages replayed as CUDA graphs, with a fused exit test. Not yet run on a GPU."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -11,7 +11,6 @@ import numpy as np
 import onnx
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from eexit.conformal.outputs import Rows
 from eexit.devices import evaluating, serving
@@ -23,6 +22,7 @@ from eexit.models import Hidden, MultiExitModel
 from eexit.models.attach import agree, long_probe
 from eexit.models.backbone import Backbone, StoredBackbone, plain_preprocessor
 from eexit.preprocessing import Arrays, ImageSpec
+from eexit.progress import progress
 from eexit.run.certificate import EMBEDDING, START, TOKENIZER
 from eexit.run.writing import stored_rule
 from eexit.serving.engines.eager import reported
@@ -107,7 +107,7 @@ def check_logits(
 def trace_stages(model: MultiExitModel, schedule: Sequence[int], values: Named) -> Iterator[onnx.ModelProto]:
     """The graphs of one pass, from an example of the first one's input."""
     lengths = {LENGTHS: values[LENGTHS]} if LENGTHS in values else {}
-    for start, stop in tqdm(list(pairwise((-1, *schedule))), desc="export", leave=False, disable=None):
+    for start, stop in progress(list(pairwise((-1, *schedule))), desc="export", unit="stage"):
         function = partial(stage, model, start, stop, stop == schedule[-1])
         graph, values = trace_graph(function, values | lengths, model, bool(lengths))
         values.pop(STRANGENESS, None)
