@@ -1,8 +1,6 @@
 import json
 import math
-import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,15 +151,6 @@ def test_the_live_predictor_gives_the_offline_answers(text_run, tmp_path, option
     # A row whose score is the threshold itself may round to either side in another batch.
     differing = sum((p.set, p.exit) != answer for p, answer in zip(live, expected, strict=True))
     assert differing <= len(getattr(run.rule, "thresholds", [0]))
-
-
-def test_the_documented_examples_run(tmp_path, monkeypatch, capsys):
-    docs = Path(__file__).parents[2] / "docs"
-    monkeypatch.chdir(tmp_path)
-    for page in ("logits.md", "methods.md", "guarantees.md"):
-        for example in re.findall(r"```python\n(.*?)```", (docs / page).read_text(), re.DOTALL):
-            exec(example, {})
-    assert len(capsys.readouterr().out.splitlines()) == 5
 
 
 def test_mondrian_groups_share_delta_in_a_high_probability_statement(tmp_path):

@@ -23,7 +23,7 @@ def scratch_folder(tmp_path, monkeypatch):
 
 
 def test_a_backbone_of_ones_own():
-    example = run_example("docs/extending.md", 0)
+    example = run_example("docs/guides/own-model.md", 3)
     mlp = example["TinyMlp"]
     assert eexit.evaluate("runs/mlp", backbone=mlp())["accuracy"] > 0.8
     assert len(example["predictor"]([np.zeros((9, 7, 3), dtype=np.uint8)])) == 1
@@ -52,7 +52,7 @@ def test_a_backbone_of_ones_own():
 
 
 def test_a_lightning_module_of_ones_own_gets_the_metrics_of_a_plain_loop():
-    example = run_example("docs/extending.md", 1)
+    example = run_example("docs/guides/own-model.md", 1)
     assert example["certify"].run.certificate.certified
     callback, logged = example["trainer"].callbacks[0], example["trainer"].callback_metrics
     values, labels = example["design"][:]

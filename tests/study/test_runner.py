@@ -185,14 +185,14 @@ def test_names_stay_text(tmp_path):
         (config(cells={"a": {"logits": "x.npz"}}), "cells.a: The logits file x.npz does not exist"),
         (config(cells={"a": {"simulation": {"test_rows": 10**7}}}), "over the limit"),
         (config(cells={"a": {"recipes": ["demo"], "trainer": {"devices": 2}}}), "one device"),
-        (config(cells={"a": {"recipes": ["sst2_bert"]}}, data_folder="absent"), "Set --data_folder"),
+        (config(cells={"a": {"recipes": ["sst2_bert"]}}, data_folder="absent"), "Set data_folder"),
         (config(studies={"../up": {}}), "lower-case letters"),
         (config(studies={"tables": {}}), "studies.tables: kind: tables is unknown"),
         (config(studies={"floors": {"cells": ["b"]}}), "cells: b is unknown"),
         (config(studies={"floors": {"deltas": [0.1, 0.05]}}), "studies.floors.deltas: list one value"),
         (config(studies={"grid": {"methods": {"naive": {}}}}), "on the cell a: exits goes up to 24"),
-        (comparing({"pathwize": {}}), "methods.pathwize: --method pathwize is unknown"),
-        (comparing({"naive": {"minse": {"eta": 1}}}), "does not read --minse"),
+        (comparing({"pathwize": {}}), "methods.pathwize: method pathwize is unknown"),
+        (comparing({"naive": {"minse": {"eta": 1}}}), "does not read minse"),
         (comparing({"naive": {}}, reference="tight"), "tight is not one of its methods"),
         (comparing({"naive": {}}, calibration_rows=51), "needs 51 calibration rows"),
         (comparing({"mine": {"class_path": "absent.Mine"}}), "absent.Mine cannot be imported"),
@@ -245,7 +245,7 @@ def test_the_tables_reach_wandb(tmp_path, monkeypatch):
 
 
 def test_the_manuals_example(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/studies.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/research/studies.md").read_text()
     module = types.ModuleType("my_methods")
     monkeypatch.setitem(sys.modules, "my_methods", module)
     monkeypatch.chdir(tmp_path)
