@@ -1,4 +1,4 @@
-"""Tokens a second: stock `generate`, our loop at full depth, and both modes, on the same prompts in turns."""
+"""Tokens a second, in turns on the same prompts: stock `generate` and prompt lookup, and our modes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,9 +25,12 @@ from eexit.run.folder import Run
 from eexit.run.models import load_exit_decoder
 from eexit.tasks.language.task import held_out_documents
 
-STOCK, FULL, EXACT = "stock generate", "full depth", "exact"
+STOCK, LOOKUP, FULL, EXACT = "stock generate", "prompt lookup", "full depth", "exact"
 DEFAULT_ROWS = 8
-COLUMNS = ("", "tokens/s", "times full depth", "times stock", "disagreement")
+LOOKUP_TOKENS = 10
+"""The most tokens that prompt lookup copies at once."""
+LOOKUP_ALONE = "transformers' prompt lookup takes one prompt at a time, whatever the batch size."
+COLUMNS = ("", "tokens/s", "times full depth", "times stock", "times lookup", "disagreement")
 KEY = (
     "Times include reading the prompts. Brackets are 95% intervals for timing noise on these prompts; others "
     "may gain more or less.\nDisagreement is the mean token edit distance from full depth on these prompts."
@@ -55,8 +58,13 @@ def bench_generation(
     contestants, notices = our_contestants(generator, length)
     if generator.plan and length != generator.new_tokens:
         notices.append(f"The levels are certified for {generator.new_tokens} new tokens, not for {length}.")
-    contestants[STOCK] = partial(stock_generate, stock, length)
+    contestants = {
+        STOCK: partial(stock_generate, stock, length),
+        LOOKUP: partial(prompt_lookup, stock, length),
+    } | contestants
     turns = [timed[first : first + batch_size] for first in range(0, len(timed), batch_size)]
+    if len(turns[0]) > 1:
+        notices.append(LOOKUP_ALONE)
     outputs: dict[str, dict[int, Tokens]] = {name: {} for name in contestants}
 
     def play(name: str, turn: int) -> None:
@@ -72,7 +80,7 @@ def bench_generation(
         "batch_size": len(turns[0]),
         "max_new_tokens": length,
         "repeats": repeats,
-        "contestants": [figures(name, tokens, seconds) for name in dict.fromkeys([STOCK, *contestants])],
+        "contestants": [figures(name, tokens, seconds) for name in contestants],
         "notices": notices,
     }
 
@@ -112,15 +120,22 @@ def our_contestants(
     return {name: partial(generate, each) for name, each in asked.items()}, list(filter(None, notices))
 
 
-def stock_generate(stock: Any, length: int, batch: Tokens) -> Tokens:
+def stock_generate(stock: Any, length: int, batch: Tokens, **options: Any) -> Tokens:
     width, ends = max(map(len, batch)), stock.generation_config.eos_token_id or []
     ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in batch], device=stock.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in batch]).to(ids)
     with serving(stock.device), quiet():
         found = stock.generate(
-            ids, attention_mask=mask, max_new_tokens=length, do_sample=False, pad_token_id=0
+            ids, attention_mask=mask, max_new_tokens=length, do_sample=False, pad_token_id=0, **options
         )
     return [up_to_end(tokens, ends) for tokens in found[:, width:].tolist()]
+
+
+def prompt_lookup(stock: Any, length: int, batch: Tokens) -> Tokens:
+    """Stock `generate` with drafts that are copied from the context, as exact mode's may be."""
+    return [
+        stock_generate(stock, length, [prompt], prompt_lookup_num_tokens=LOOKUP_TOKENS)[0] for prompt in batch
+    ]
 
 
 def up_to_end(tokens: list[int], ends: Sequence[int]) -> list[int]:
@@ -129,7 +144,7 @@ def up_to_end(tokens: list[int], ends: Sequence[int]) -> list[int]:
 
 def figures(name: str, tokens: dict[str, Tokens], seconds: dict[str, timing.Seconds]) -> dict[str, Any]:
     """A continuation may end sooner in one mode than in another, so each counts its own tokens."""
-    counts = {each: sum(map(len, tokens[each])) for each in (name, FULL, STOCK)}
+    counts = {each: sum(map(len, tokens[each])) for each in (name, FULL, STOCK, LOOKUP)}
 
     def speedup(rival: str) -> timing.TimeEstimate:
         return timing.ratio(seconds[rival] / counts[rival], seconds[name] / counts[name])
@@ -140,6 +155,7 @@ def figures(name: str, tokens: dict[str, Tokens], seconds: dict[str, timing.Seco
         "tokens_per_second": timing.rate(counts[name], seconds[name]),
         "speedup_over_full_depth": speedup(FULL),
         "speedup_over_stock": speedup(STOCK),
+        "speedup_over_prompt_lookup": speedup(LOOKUP),
         "disagreement": fmean(map(disagreement, tokens[name], tokens[FULL])),
     }
 
@@ -152,6 +168,7 @@ def as_text(result: dict[str, Any]) -> str:
             timing.show(row["tokens_per_second"], 1),
             timing.show(row["speedup_over_full_depth"]),
             timing.show(row["speedup_over_stock"]),
+            timing.show(row["speedup_over_prompt_lookup"]),
             f"{row['disagreement']:.3f}",
         ]
         for row in result["contestants"]

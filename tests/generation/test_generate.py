@@ -158,8 +158,14 @@ def test_bench_times_every_mode_on_the_same_prompts(run, model, capsys, tmp_path
     levels = {
         f"adaptive at {each.disagreement:g}": each for each in model.generator.plan.levels if each.certified
     }
-    assert list(rows) == ["stock generate", "full depth", "exact", *levels] and result["prompts"] == 6
-    assert rows["stock generate"]["disagreement"] == rows["exact"]["disagreement"] == 0
+    exact = ["stock generate", "prompt lookup", "full depth", "exact"]
+    assert list(rows) == [*exact, *levels] and result["prompts"] == 6
+    assert {(rows[name]["disagreement"], rows[name]["tokens"]) for name in exact} == {
+        (0, rows["full depth"]["tokens"])
+    }
+    assert rows["exact"]["speedup_over_prompt_lookup"]["value"] == pytest.approx(
+        rows["exact"]["tokens_per_second"]["value"] / rows["prompt lookup"]["tokens_per_second"]["value"]
+    )
     assert [rows[name]["disagreement"] for name in levels] == [
         each.test.disagreement for each in levels.values()
     ]
