@@ -75,7 +75,9 @@ def fit_text(checkpoint, role_files):
             out,
             eexit.DataSettings(**role_files | (data or {})),
             eexit.ModelSettings(**{"backbone": checkpoint("bert")} | (model or {})),
-            eexit.TrainingSettings(**{"head_lr": 0.03, "backbone_lr": 0.003} | (training or {})),
+            eexit.TrainingSettings(
+                **{"head_lr": 0.03, "backbone_lr": 0.003, "solve_heads": False} | (training or {})
+            ),
             trainer={"max_epochs": 3, "enable_progress_bar": False, "accelerator": "cpu"} | (trainer or {}),
             **options,
         )

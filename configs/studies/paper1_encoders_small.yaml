@@ -9,7 +9,7 @@ cells:
       {path: sst2_sentences, name: null, design: validation, calibration: test, test: test,
        train_rows: 2000, design_rows: 500, calibration_rows: 500, test_rows: 1321}
     model: {max_length: 64}
-    training: {regime: frozen, batch_size: 64}
+    training: {regime: frozen, batch_size: 64, solve_heads: false}
     trainer: {max_epochs: 10}
   sst2-distilbert: *sst2
   mnli-bert: &mnli

@@ -10,8 +10,8 @@ cells:
     recipes: [cifar100_dinov2]
     data: {path: cifar100, train_rows: 5000, design_rows: 1000, calibration_rows: 2000, test_rows: 2000}
     model: {head: linear}
-    training: {distillation: 0}
-  cifar100-cascade: {<<: *frozen, model: {}, training: {}}
+    training: {distillation: 0, solve_heads: false}
+  cifar100-cascade: {<<: *frozen, model: {}, training: {solve_heads: false}}
 
 studies:
   frontier: {max_flops: [0.6, 0.7, 0.8, 0.9, 1.0], test_rows: 1000}

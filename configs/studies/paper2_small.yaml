@@ -14,7 +14,7 @@ cells:
       {path: sst2_sentences, design: validation, calibration: test, test: test,
        train_rows: 2000, design_rows: 500, calibration_rows: 500, test_rows: 1321}
     model: {backbone: google-bert/bert-base-uncased, head: linear, max_length: 64}
-    training: {regime: frozen, distillation: 0}
+    training: {regime: frozen, distillation: 0, solve_heads: false}
     trainer: {max_epochs: 10}
   sst2-distilbert:
     <<: *sst2
@@ -40,7 +40,7 @@ cells:
     recipes: [cifar100_dinov2]
     data: {path: cifar100, train_rows: 5000, design_rows: 1000, calibration_rows: 2000, test_rows: 2000}
     model: {head: linear}
-    training: {distillation: 0}
+    training: {distillation: 0, solve_heads: false}
 
 studies:
   tightness: {}

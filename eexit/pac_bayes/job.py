@@ -178,7 +178,7 @@ def bound(
         data=replace(data_of(old), strange=None),
         method=inherited_settings(old.settings, options),
         model=ModelSettings(dropout=recorded["model"]["dropout"]),
-        training=TrainingSettings.of(recorded["training"] | {"regime": "frozen"}),
+        training=TrainingSettings.of(recorded["training"] | {"regime": "frozen", "solve_heads": False}),
         backbone=backbone,
         seed=int(recorded["seed_everything"]),
         cache=cache or recorded.get("cache"),

@@ -35,7 +35,7 @@ from eexit.training.launchers import requeueing
 from eexit.training.settings import TrainingSettings, plan_stages
 from eexit.training.trainers import Trainers
 
-OUTPUTS_VERSION = 2
+OUTPUTS_VERSION = 3
 """Raise this when the same options would train other heads."""
 TRAINER_DEFAULTS = {"devices": 1, "logger": False, "enable_progress_bar": False}
 SPEED_OPTIONS = ("devices", "accelerator", "enable_progress_bar", "logger", "log_every_n_steps")

@@ -253,6 +253,25 @@ class FeatureData(RawData):
         self.cache = cache
         self.dealing = "whole"
         self.workers = 0
+        self.checkpoint_solves = False
+
+    @property
+    def solves(self) -> bool:
+        """Whether the heads are solved after the epochs. A run that an earlier release began is not."""
+        resumed = self.trainer is not None and self.trainer.ckpt_path is not None
+        return self.checkpoint_solves if resumed else self.settings.solve_heads
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"solves": self.solves}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.checkpoint_solves = state_dict.get("solves", False)
+
+    def exit_features(self, exit_index: int, rows: LabelledRows) -> Tensor:
+        """[rows, features]: what one head reads."""
+        widths = self.model.fixed_widths
+        return self.cache.part(rows.keys, sum(widths[:exit_index]), widths[exit_index])
 
     def standardise(self) -> None:
         self.model.heads.standardise(
@@ -280,6 +299,14 @@ class TokenData(FeatureData):
 
     def inputs(self, rows: LabelledRows, batch: list[int]) -> Any:
         return self.cache.batch(rows.keys[batch])
+
+    def exit_features(self, exit_index: int, rows: LabelledRows) -> Tensor:
+        fixed = super().exit_features(exit_index, rows)
+        if exit_index >= len(self.model.attention):
+            return fixed
+        pool, own = self.model.attention[exit_index], range(exit_index, exit_index + 1)
+        batches = (self.cache.tokens(keys, own) for keys in rows.keys.split(self.settings.eval_batch_size))
+        return torch.cat([fixed, torch.cat([pool(tokens[0].float(), mask) for tokens, mask in batches])], 1)
 
     def train_lengths(self) -> Tensor:
         return self.model.lengths(self.train.inputs)

@@ -62,9 +62,13 @@ class FeatureCache:
 
     def __call__(self, keys: Tensor) -> Tensor:
         """[rows, features]. Rows are read as needed, so memory does not grow with the data."""
-        features = np.empty((len(keys), self.width), dtype="<f4")
+        return self.part(keys, 0, self.width)
+
+    def part(self, keys: Tensor, start: int, width: int) -> Tensor:
+        """[rows, width]: the features from `start` on, without reading the others."""
+        features = np.empty((len(keys), width), dtype="<f4")
         for row, key in zip(features, keys.tolist(), strict=True):
-            self.read(key, row)
+            self.read(key, row, 4 * start)
         return torch.from_numpy(features)
 
     def read(self, key: int, into: np.ndarray, skipped: int = 0) -> None:
@@ -190,15 +194,19 @@ class TokenCache(FeatureCache):
 
     def batch(self, keys: Tensor) -> Batch:
         """What `TokenHeads` takes: features, tokens [pools, rows, tokens, width], and their mask."""
+        tokens, mask = self.tokens(keys, range(self.n_pools))
+        return {"features": self(keys), "tokens": tokens, "mask": mask}
+
+    def tokens(self, keys: Tensor, pools: range) -> tuple[Tensor, Tensor]:
+        """The tokens of these pools, and their mask."""
         sizes = [self.index[key][2] - 4 * self.width for key in keys.tolist()]
         lengths = torch.tensor(sizes) // (2 * self.n_pools * self.token_width)
-        tokens = np.zeros((self.n_pools, len(keys), int(lengths.max()), self.token_width), dtype="<f2")
+        tokens = np.zeros((len(pools), len(keys), int(lengths.max()), self.token_width), dtype="<f2")
         for row, (key, length) in enumerate(zip(keys.tolist(), lengths.tolist(), strict=True)):
-            own = np.empty((self.n_pools, length, self.token_width), dtype="<f2")
-            self.read(key, own, 4 * self.width)
+            own = np.empty((len(pools), length, self.token_width), dtype="<f2")
+            self.read(key, own, 4 * self.width + pools.start * own[0].nbytes)
             tokens[:, row, :length] = own
-        mask = torch.arange(tokens.shape[2]) < lengths[:, None]
-        return {"features": self(keys), "tokens": torch.from_numpy(tokens), "mask": mask}
+        return torch.from_numpy(tokens), torch.arange(tokens.shape[2]) < lengths[:, None]
 
 
 def token_shapes(model: MultiExitModel) -> list[torch.Size]:

@@ -48,6 +48,8 @@ class TrainingSettings(Settings):
             backward pass.
         details: Show every epoch metric in the progress bar, and not five. The command takes it as --details,
             which also adds the papers' figures to the closing table.
+        solve_heads: After the epochs on cached features, solve each head's output layer as a logistic
+            regression, whose penalty the design role chooses.
     """
 
     prefix = "--training."
@@ -74,6 +76,7 @@ class TrainingSettings(Settings):
     lora_dropout: float = field(default=0.0, kw_only=True)
     gradient_checkpointing: bool = field(default=False, kw_only=True)
     details: bool = field(default=False, kw_only=True)
+    solve_heads: bool = field(default=True, kw_only=True)
 
     def check(self) -> None:
         sizes = ("batch_size", "eval_batch_size", "patience", "head_epochs", "lora_rank")

@@ -21,6 +21,7 @@ from eexit.training.classifier import ExitClassifier
 from eexit.training.data import FeatureData, RawData, ResumableData, TokenData
 from eexit.training.features import FeatureCache, TokenCache, token_gib
 from eexit.training.settings import Stage, TrainingSettings, freeze_for
+from eexit.training.solving import solve_heads
 from eexit.training.trainers import Trainers
 
 logger = logging.getLogger("eexit")
@@ -100,6 +101,9 @@ class Training:
             model.backbone.eval()
         metrics = epoch_metrics(stage, data, self.flops, self.method)
         run_stage(self.trainers, stage, module, data, metrics, model.backbone)
+        if isinstance(data, FeatureData) and data.solves and self.trainers.is_main:
+            logger.info("Solving the heads' output layers.")
+            solve_heads(data, self.trainers.device)
         share_weights(model)
 
 

@@ -129,7 +129,7 @@ def test_held_out_labels_change_neither_the_weights_nor_the_design(fit_text, rol
         ]
         changed[role] = str(tiny.write_csv(tmp_path / f"{role}.csv", rows))
     method = eexit.MethodSettings().updated(score={"map": "temperature"}, schedule={"exits": "designed"})
-    options = {"training": {"regime": "two_stage", "patience": 1}, "method": method}
+    options = {"training": {"regime": "two_stage", "patience": 1, "solve_heads": True}, "method": method}
     first, second = fit_text(tmp_path / "a", **options), fit_text(tmp_path / "b", data=changed, **options)
     for name in ("weights.safetensors", "model.json", "rows.safetensors"):
         assert first.certificate.fingerprints[name] == second.certificate.fingerprints[name]

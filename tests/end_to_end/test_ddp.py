@@ -19,7 +19,7 @@ from tests import tiny
 pytestmark = pytest.mark.xdist_group("ddp")
 
 PROCESSES = (1, 2, 4)
-TRAINING = {"head_lr": 0.03, "backbone_lr": 0.003}
+TRAINING = {"head_lr": 0.03, "backbone_lr": 0.003, "solve_heads": True}
 
 
 class Stop(Exception):

@@ -45,7 +45,7 @@ def text_cell(checkpoint, role_files):
     return {
         "data": role_files,
         "model": {"backbone": checkpoint("bert")},
-        "training": {"head_lr": 0.03},
+        "training": {"head_lr": 0.03, "solve_heads": False},
         "trainer": {"max_epochs": 2, "accelerator": "cpu"},
     }
 

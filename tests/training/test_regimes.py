@@ -87,7 +87,11 @@ def test_the_best_epoch_is_certified_and_the_last_is_kept_for_resuming(fit_text,
             if trainer.current_epoch >= 2:
                 module.network[0][-1].bias.data[0] += 50
 
-    run = fit_text(tmp_path, training={"patience": 2}, trainer={"max_epochs": 9, "callbacks": [Spoil()]})
+    run = fit_text(
+        tmp_path,
+        training={"patience": 2},
+        trainer={"max_epochs": 9, "callbacks": [Spoil()]},
+    )
     best, last = (torch.load(tmp_path / f"checkpoints/heads/{name}.ckpt") for name in ("best", "last"))
     assert (best["epoch"], last["epoch"], len(logged(run, "design/loss"))) == (1, 3, 4)
     stored = load_file(run.folder / "weights.safetensors")
@@ -103,7 +107,10 @@ def test_the_best_epoch_is_certified_and_the_last_is_kept_for_resuming(fit_text,
         ({"regime": "joint", "workers": 1}, Interrupt(1)),
         ({"regime": "two_stage", "head_epochs": 3}, Interrupt(6)),
         ({"regime": "lora", "lora_dropout": 0.1}, Interrupt(2)),
-        ({"regime": "frozen", "patience": 1, "head_lr": 3.0, "warmup": 0.9}, InterruptAtEnd()),
+        (
+            {"regime": "frozen", "patience": 1, "head_lr": 3.0, "warmup": 0.9, "solve_heads": True},
+            InterruptAtEnd(),
+        ),
     ],
 )
 def test_a_resumed_run_gives_the_unbroken_runs_certificate(fit_text, tmp_path, training, interruption):
