@@ -105,6 +105,8 @@ class Metrics(Results):
     exit_entropy: float
     exit_depths: list[int]
     exit_counts: list[int]
+    first_pass_flops: float | None
+    """Where the first exit ends a cheap pass over the model: that pass's share of the full model's FLOPs."""
     agreement: float
     """For a run that follows a reference model. Its `accuracy` is on the `n_labelled` rows with labels."""
     classes: dict[str, dict[str, float]]

@@ -102,11 +102,10 @@ class Race:
         return [each for turn in self.turns for each in entry.early_exit(turn, self.batch_size)]
 
     def flops_fraction(self, schedule: Sequence[int], depths: Sequence[int]) -> float:
-        """A row that ran more blocks than the model has took the whole of a second pass."""
-        model = self.workload.model
-        costs = self.flops.costs(model.lengths(self.inputs))
-        if max(depths) > model.depths[-1]:
-            costs, schedule = costs.with_second_pass(), [*schedule, len(model.depths)]
+        """A row that ran more blocks than the model's path has took the whole of a further pass."""
+        costs = self.flops.costs(self.workload.model.lengths(self.inputs)).under(schedule or [1])
+        if max(depths) > costs.depths[-1]:
+            costs, schedule = costs.with_second_pass(), [*schedule, len(costs.depths)]
         exits = [costs.depths.index(each) for each in depths]
         return float(costs.spent(schedule, torch.tensor(exits)).sum() / costs.full.sum())
 
@@ -114,13 +113,15 @@ class Race:
         self, name: str, entry: Entry, answers: list[Prediction], eager: list[Prediction]
     ) -> dict[Key, Any]:
         """What each of the engine's contestants computes."""
-        last, depths = self.workload.model.depths[entry.schedule[-1]], [each.exit for each in answers]
-        cut, n_blocks = nearest(self.workload.model.depths, depths), self.workload.model.backbone.n_blocks
-        shortened = self.workload.model.settings.keep_head  # Its last block computes one token.
+        model, depths = self.workload.model, [each.exit for each in answers]
+        last, n_blocks = model.path_depths(entry.schedule)[entry.schedule[-1]], model.backbone.n_blocks
+        spent = self.flops_fraction(entry.schedule, depths)
+        cut = nearest(model.depths, [spent * n_blocks] if model.first_pass else depths)
+        shortened = model.settings.keep_head  # Its last block computes one token.
         full = self.flops_fraction([], [n_blocks] * len(depths)) if shortened else 1.0
         return {
             (name, EARLY_EXIT): {
-                "flops_fraction": self.flops_fraction(entry.schedule, depths),
+                "flops_fraction": spent,
                 "same_sets": float(
                     np.mean([one.set == other.set for one, other in zip(answers, eager, strict=True)])
                 ),
@@ -180,7 +181,7 @@ def first_batch(rows: RowWindow, size: int) -> RowWindow:
     return RowWindow(rows.inputs[:size], rows.groups and rows.groups[:size])
 
 
-def nearest(exits: Sequence[int], depths: Sequence[int]) -> int:
+def nearest(exits: Sequence[int], depths: Sequence[float]) -> int:
     return min(exits, key=lambda depth: abs(depth - np.mean(depths)))
 
 

@@ -65,8 +65,8 @@ class Entry:
 def one_exit(model: MultiExitModel, depth: int) -> MultiExitModel:
     """The same backbone with one head: the model's own at that depth, or else an untrained one."""
     index = model.depths.index(depth) if depth in model.depths else None
-    cut = copy.copy(model)
-    cut._modules, cut.depths = dict(model._modules), (depth,)
+    cut = model.with_first_pass(())
+    cut.depths = (depth,)
     cut.settings = replace(model.settings, keep_head=model.settings.keep_head and depth == model.depths[-1])
     cut.attention = nn.ModuleList() if index is None else model.attention[index : index + 1]
     with serving(model.device), torch.random.fork_rng(devices=[]):
@@ -145,15 +145,14 @@ def without_stops(rule: Rule) -> Rule:
     return NeverStops(schedule=rule.schedule, rule=rule, scope_test=rule.scope_test)
 
 
-def without_exits(engine: OnnxEngine, n_blocks: int) -> OnnxEngine:
-    """An export in which every row takes each test of one pass over the model, and stops at the last."""
+def without_exits(engine: OnnxEngine, last: int) -> OnnxEngine:
+    """An export in which every row takes each test up to stage `last`, and stops there."""
 
     def deciding(graph: Any, stop: bool, values: Arrays) -> Arrays:
         values = graph(values)
         values["stop"].fill(stop)
         return values
 
-    last = sum(depth <= n_blocks for depth in engine.depths) - 1
     changed: Any = copy.copy(engine)
     changed.most_padding = engine.most_padding
     changed.graphs = [partial(deciding, engine.graphs[at], at == last) for at in range(last + 1)]
@@ -180,12 +179,13 @@ def exported_entry(workload: Workload, labels: Sequence[str], int8: bool, scratc
         return lambda rows, size: stages.logits(rows.inputs, size)[:, 0].argmax(-1)
 
     graphs, schedule, metrics = workload.exported(Path(tempfile.mkdtemp(dir=scratch)), int8)
+    schedule = [index for index in schedule if index < len(workload.model.path_depths())]
     return Entry(
         "int8" if int8 else "float32",
-        [index for index in schedule if index < len(workload.model.depths)],
+        schedule,
         metrics,
         partial(predict, graphs, graphs.policy({}), labels),
-        partial(best_labels, without_exits(graphs, workload.model.backbone.n_blocks), graphs.policy({})),
+        partial(best_labels, without_exits(graphs, len(schedule) - 1), graphs.policy({})),
         with_one_exit,
     )
 

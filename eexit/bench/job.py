@@ -96,6 +96,10 @@ def replayed_depths(settings: BenchSettings, run: Run | None, n_blocks: int) -> 
         )
     if not (metrics := run.metrics)["n_test"]:
         raise EexitError(f"{run.folder} has no test rows whose exits could be replayed. Give --depths.")
+    if metrics.first_pass_flops:
+        raise EexitError(
+            f"{run.folder} has a first pass on merged tokens, which a replay lacks. Give --depths."
+        )
     counts, scale = Counter[int](), n_blocks * metrics.depth_fraction / metrics.expected_depth
     for depth, count in zip(metrics.exit_depths, metrics.exit_counts, strict=True):
         counts[max(1, round(depth * scale))] += count

@@ -65,6 +65,9 @@ class Costs:
     """The same in seconds, if they were measured."""
     row_heads: Tensor | None = None
     """[rows or 1, exits]: each head on each row, where that depends on the row. `heads` is then a mean."""
+    first_pass: bool = False
+    """Whether exit 0 ends a cheap pass over the model, after which the others start again from the embedding.
+    The pass counts as that exit's head, so that only a schedule which reads it pays for it."""
 
     @classmethod
     def cumulative(cls, costs: Sequence[float], depths: Sequence[int] | None = None) -> Self:
@@ -92,12 +95,34 @@ class Costs:
         """[rows or 1]: a cost that grows with a row's length. Before the first block there may be none."""
         return self.backbone[:, 0] if self.depths[0] else self.full
 
+    def with_first_pass(self, embedding: float, rest: float) -> Self:
+        """The costs with one more exit before the others, at the end of a pass that has these two parts."""
+
+        def after(cost: float, others: Tensor) -> Tensor:
+            return torch.nn.functional.pad(others, (1, 0), value=cost)
+
+        return replace(
+            self,
+            depths=path_depths(self.depths),
+            backbone=after(embedding, self.backbone),
+            heads=after(rest, self.heads),
+            row_heads=None if self.row_heads is None else after(rest, self.row_heads),
+            first_pass=True,
+        )
+
+    def under(self, schedule: Sequence[int]) -> Self:
+        """The costs with the blocks that are run on this schedule, which may leave out the first pass."""
+        if not self.first_pass or schedule[0] == 0:
+            return self
+        return replace(self, depths=tuple(depth - self.depths[0] for depth in self.depths))
+
     def with_second_pass(self) -> Self:
         """The costs with one more exit, which runs the whole model again from the input."""
+        again = self.depths[-1] - (self.depths[0] if self.first_pass else 0)
         heads = torch.cat([self.heads_by_row, self.heads_by_row[:, -1:]], dim=1)
         return replace(
             self,
-            depths=(*self.depths, 2 * self.depths[-1]),
+            depths=(*self.depths, self.depths[-1] + again),
             backbone=torch.cat([self.backbone, 2 * self.backbone[:, -1:]], dim=1),
             heads=heads.mean(0),
             row_heads=None if self.row_heads is None else heads,
@@ -115,6 +140,11 @@ class Costs:
         """[rows or 1, scheduled exits]: the cost of stopping at each, over the full model's."""
         heads = self.heads_by_row[:, list(schedule)].cumsum(1)
         return (self.backbone[:, list(schedule)] + heads) / self.full[:, None]
+
+
+def path_depths(depths: Sequence[int], taken: bool = True) -> tuple[int, ...]:
+    """The blocks run by a first pass and then by each of these exits, if that pass is `taken`."""
+    return tuple(depth + depths[-1] * taken for depth in (0, *depths))
 
 
 class StoredLogits(Protocol):
@@ -147,6 +177,24 @@ class SelectedLogits:
                 joined = joined[rows:]
             waiting = [joined] if len(joined) else []
         yield from waiting
+
+
+@dataclass(frozen=True)
+class JoinedLogits:
+    """The same rows' logits at some exits and then at others. Both stay where they are."""
+
+    first: Tensor | StoredLogits
+    later: Tensor | StoredLogits
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows, exits, labels = self.later.shape
+        return rows, self.first.shape[1] + exits, labels
+
+    def split(self, rows: int, /) -> Iterator[Tensor]:
+        return (
+            torch.cat(parts, 1) for parts in zip(self.first.split(rows), self.later.split(rows), strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -213,6 +261,10 @@ class ExitOutputs:
                 logits = logits.masked_fill(ruled_out[:, None], -torch.inf)
             truths = None if self.truths is None else self.truths[rows]
             yield Chunk(logits, labels, self.rows[rows], self.costs[rows], leaked, truths)
+
+    def under(self, schedule: Sequence[int]) -> Self:
+        """The outputs with `Costs.under` this schedule."""
+        return replace(self, costs=self.costs.under(schedule))
 
     def marked(self, bit: int) -> Tensor:
         """[rows] bool: the rows whose mark has this bit."""

@@ -35,7 +35,7 @@ class Gate(Record):
     offset: float = 0.0
     """The logarithm of the cost that leaving here saves. More doubt is accepted where more is saved."""
     own_head: bool = False
-    """Whether it reads the reference's own head, in cheaper arithmetic."""
+    """Whether it reads the reference's own head, in cheaper arithmetic or on fewer tokens."""
 
     def belief(self, previous: Tensor | None, logits: Tensor) -> Tensor:
         own = self.weight * logits.float().clamp(min=LEAST_LOGIT)
@@ -235,31 +235,41 @@ class Agreement(Method):
         by_time = self.settings.choose_by == "time"
         costs = design.costs.latency if by_time and design.costs.latency else design.costs
         n = n_calibration or len(design)
-        method = self.with_gates(sorted({*self.schedule, design.n_exits - 1}), design, costs)
+        exits = sorted({*self.schedule, design.n_exits - 1})
+        method = self.with_gates(exits, design, costs)
         if self.settings.schedule.exits == "auto":
-            method = self.with_gates(method.paying_exits(design, costs, n), design, costs)
+            paths = [method, *([self.with_gates(exits[1:], design, costs)] if method.has_pass(costs) else [])]
+            paths = [self.with_gates(each.paying_exits(design, costs, n), design, costs) for each in paths]
+            method = min(paths, key=lambda each: each.likely_costs(design, costs, [n])[0])
         warnings = [
             *([] if method.gates else [self.why_no_exits(design, n)]),
             *([UNTIMED] if by_time and costs is design.costs else []),
         ]
-        confidences, scores = method.confidences_and_scores(design)
+        sizes = [n * factor for factor in MORE_ROWS]
         estimates = [
-            {
-                "rows": rows,
-                "cost": cost_of(
-                    confidences > method.likely_threshold(scores, design, rows), method.schedule, costs
-                ),
-            }
-            for rows in (n * factor for factor in MORE_ROWS)
+            {"rows": rows, "cost": cost}
+            for rows, cost in zip(sizes, method.likely_costs(design, costs, sizes), strict=True)
         ]
         search = {
             "design_rows": len(design),
             "cost_unit": "time" if by_time else "flops",
-            "depths": [costs.depths[index] for index in method.schedule],
+            "depths": [costs.under(method.schedule).depths[index] for index in method.schedule],
             "exit_costs": mean_costs(costs, method.schedule).tolist(),
             "estimates": estimates,
         }
         return replace(method, warnings=(*self.warnings, *warnings), search=search)
+
+    def has_pass(self, costs: Costs) -> bool:
+        return costs.first_pass and self.schedule[0] == 0
+
+    def likely_costs(self, design: ExitOutputs, costs: Costs, sizes: Sequence[int]) -> list[float]:
+        """About the share of the full model's cost that is spent, for each number of calibration rows."""
+        confidences, scores = self.confidences_and_scores(design)
+        thresholds = (self.likely_threshold(scores, design, rows) for rows in sizes)
+        return [cost_of(confidences > threshold, self.schedule, costs) for threshold in thresholds]
+
+    def price(self, design: ExitOutputs) -> float:
+        return self.search["estimates"][0]["cost"]
 
     def why_no_exits(self, design: ExitOutputs, n_calibration: int) -> str:
         for name, sample in self.samples(design.labels, design).items():
@@ -277,7 +287,10 @@ class Agreement(Method):
         gates, belief = [], None
         for exit_index, saved in zip(schedule[:-1], (spent[-1] - spent).tolist(), strict=False):
             gate = fit_gate(belief, logits[:, exit_index], labels)
-            gates.append(gate.model_copy(update={"offset": math.log(max(saved, LEAST_GAIN))}))
+            own_head = costs.first_pass and exit_index == 0
+            gates.append(
+                gate.model_copy(update={"offset": math.log(max(saved, LEAST_GAIN)), "own_head": own_head})
+            )
             belief = gate.belief(belief, logits[:, exit_index])
         return replace(self, schedule=tuple(schedule), gates=tuple(gates))
 
@@ -287,6 +300,8 @@ class Agreement(Method):
         The threshold is held fixed. It rests on a few rows, so a search that moved it would follow noise.
         Instead a row that leaves is charged for its chance of disagreeing, at the price that the threshold
         sets: the gates let a row go where the saving exceeds exp(threshold) times its odds of that.
+
+        A first pass stays. It takes nearly all the disagreement allowed, so no such price holds without it.
         """
         confidences, scores = self.confidences_and_scores(design)
         threshold = self.likely_threshold(scores, design, n_calibration)
@@ -298,9 +313,11 @@ class Agreement(Method):
             spent = cost_of(taken, [self.schedule[place] for place in (*kept, -1)], costs)
             return spent + float(charges[:, kept][taken].sum()) / len(taken)
 
-        kept = list(range(len(self.gates)))
-        while kept:
-            fewer = min(([place for place in kept if place != dropped] for dropped in kept), key=cost)
+        kept, staying = list(range(len(self.gates))), int(self.has_pass(costs))
+        while kept[staying:]:
+            fewer = min(
+                ([place for place in kept if place != dropped] for dropped in kept[staying:]), key=cost
+            )
             if cost(fewer) >= cost(kept) + LEAST_GAIN:
                 break
             kept = fewer

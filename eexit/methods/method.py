@@ -5,18 +5,21 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, ClassVar, Self, get_type_hints
 
+import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
 from eexit.conformal.floors import beta_floor, dkw_floor
-from eexit.conformal.outputs import ExitOutputs
+from eexit.conformal.outputs import Chunk, Costs, ExitOutputs
 from eexit.conformal.ranks import check_rows, order_statistic, rank_for, rows_needed
 from eexit.conformal.scores import UNSEEN
 from eexit.errors import EexitError
 from eexit.methods.base import Claim, Rule
 from eexit.methods.out_of_scope import ScopeTest
+from eexit.methods.routing import route
 from eexit.methods.scoring import Scoring
 from eexit.methods.settings import MethodSettings
 from eexit.methods.temperatures import head_temperatures
@@ -36,6 +39,8 @@ EITHER_READING = (
     "with --data.repeats."
 )
 KNOWN_LABELS = "Every true label is one of the model's labels."
+OVERRUN_PRICE = 20.0
+"""So that passing a cap by 5% outweighs any saving."""
 NOT_STORED = {"stored": False}
 """Metadata for a field of a method that a run folder does not keep."""
 INFINITE = "Nothing is certified: the threshold is infinite, so every set holds all the model's labels."
@@ -75,6 +80,20 @@ class Method(ABC):
     def designed(self, design: ExitOutputs | None, n_calibration: int | None = None) -> Self:
         """Make the choices that are this method's own. Of the calibration role it may know only the size."""
         return self
+
+    def price(self, design: ExitOutputs) -> float:
+        """What the designed method spends on the design rows, with a charge for worse answers.
+
+        It is in full models' costs, and compares the method's predictors on models with other exits.
+        """
+        settings, rule = self.settings, self.calibrate(design)[0]
+        costs = design.costs.latency if settings.needs_timing and design.costs.latency else design.costs
+        size, cost = size_and_cost(rule, design, costs)
+        if (target := self.search.get("target")) is None:
+            return cost + settings.size_weight * size
+        if target["option"] == "max_set_size":
+            return cost + overrun(size, target["value"])
+        return math.log(size) + overrun(cost, target["value"])
 
     def scaled(self, design: ExitOutputs | None) -> Self:
         """The method with temperatures for its scores, unless it has them or there is no design role."""
@@ -257,6 +276,22 @@ class Method(ABC):
             threshold=threshold,
             coverage_floor=self.floor(n, rank) if certified else None,
         )
+
+
+def size_and_exit(rule: Rule, chunk: Chunk) -> Tensor:
+    """[rows, 2]."""
+    decisions = route(rule, chunk.logits, chunk.rows)
+    return torch.stack([decisions.sets.sum(-1), decisions.exit], 1)
+
+
+def size_and_cost(rule: Rule, outputs: ExitOutputs, costs: Costs) -> tuple[float, float]:
+    sizes, exits = outputs.gather(partial(size_and_exit, rule)).unbind(1)
+    return float(sizes.double().mean()), float(costs.spent(rule.schedule, exits).mean() / costs.full.mean())
+
+
+def overrun(value: float, cap: float) -> float:
+    """The charge for passing a cap."""
+    return OVERRUN_PRICE * max(0.0, value / cap - 1)
 
 
 def stored_fields(method: type[Method]) -> dict[str, TypeAdapter[Any]]:

@@ -27,11 +27,14 @@ from eexit.methods.method import (
     NOT_PICKED,
     UNSEEN_BY_BACKBONE,
     Method,
+    overrun,
     with_probability,
 )
 from eexit.methods.selective_search import AnswerSearch, default_starts
 
 BEST_GUESSES = 3
+HANDING_OVER_PRICE = 5.0
+"""In full models' costs, for a row that is not answered."""
 AMONG_ANSWERED = (
     "The guarantee is about the answered rows together, not one row, one label or one exit. How many rows "
     "are answered is measured, and not promised."
@@ -156,6 +159,11 @@ class Selective(Method):
             search=search.record(choice),
             warnings=(*method.warnings, *search.warnings(choice)),
         )
+
+    def price(self, design: ExitOutputs) -> float:
+        chosen, cap = self.search["chosen"], self.settings.max_flops
+        cost, handed_over = chosen["estimated_cost"], 1 - chosen["estimated_answered_rate"]
+        return cost + HANDING_OVER_PRICE * handed_over + overrun(cost, cap or math.inf)
 
     def calibrate(self, calibration: ExitOutputs) -> tuple[Rule, Claim]:
         return self.certify_served(calibration, 0.0)

@@ -216,6 +216,8 @@ def check_exchangeability(
 def measure_and_check(rule: Rule, claim: Claim, reference: np.ndarray | None, test: ExitOutputs) -> Metrics:
     """Measure a test role's samples, and compare its rows with the calibration rows' `drift_scores`."""
     metrics = measure(rule, test, 1 - claim.alpha if claim.certified and rule.abstains else None)
+    if test.costs.first_pass:
+        metrics["first_pass_flops"] = float(test.costs.fractions([0]).mean())
     if reference is not None:
         metrics["exchangeability"] = check_exchangeability(claim, reference, test.main, metrics.coverage)
     others = {"new_inputs": test.marked(SECOND) & ~test.marked(LEAKED), "by_row": test.marked(BY_ROW)}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from eexit.config import Settings
 from eexit.errors import EexitError
+from eexit.models.token_merging import BlockParts
 from eexit.preprocessing import Arrays, ImageSpec, TextPreprocessor
 
 HeadKind = Literal["cascade", "linear", "mlp", "pooler"]
@@ -38,6 +39,9 @@ class ModelSettings(Settings):
             The other heads are then not chained, so cascade is linear.
         revision: The branch, tag or commit of a model on the hub. The run records the commit that was read.
         tokenizer: A hub name or folder with the tokenizer or image processor, if the backbone has none.
+        merge_tokens: Begin with a cheap pass over a ViT, in which all but the first blocks merge this many
+            tokens each. Rows that it is unsure of run again. auto lets the design role choose a number, or no
+            pass. That is the default under --agreement, --max_accuracy_loss and --max_error; otherwise 0 is.
     """
 
     prefix = "--model."
@@ -54,6 +58,7 @@ class ModelSettings(Settings):
     keep_head: bool = False
     revision: str | None = field(default=None, kw_only=True)
     tokenizer: str | None = field(default=None, kw_only=True)
+    merge_tokens: int | Literal["auto"] | None = field(default=None, kw_only=True)
 
     def check(self) -> None:
         if self.backbone and self.backbone.startswith("~"):
@@ -64,6 +69,8 @@ class ModelSettings(Settings):
             raise EexitError(f"--model.dropout must be at least 0 and below 1; got {self.dropout}.")
         if self.image_size is not None and not 1 <= self.image_size <= MAX_IMAGE_SIZE:
             raise EexitError(f"--model.image_size must be from 1 to {MAX_IMAGE_SIZE}; got {self.image_size}.")
+        if isinstance(self.merge_tokens, int) and self.merge_tokens < 0:
+            raise EexitError(f"--model.merge_tokens must be 0 or more, or auto; got {self.merge_tokens}.")
         if self.keep_head:
             changes = {
                 "pretrained": not self.pretrained,
@@ -199,6 +206,15 @@ class Backbone(nn.Module, ABC):
     def last_block(self, hidden: Hidden) -> Hidden:
         """As much of the last block as `head_features` reads."""
         return self.run(hidden, self.n_blocks - 1, self.n_blocks)
+
+    @property
+    def summary_tokens(self) -> int | None:
+        """For a backbone with `block_parts`, how many of its leading tokens are no patches."""
+        return None
+
+    def block_parts(self, index: int) -> BlockParts:
+        """A ViT's block taken apart, so that tokens can merge inside it."""
+        raise NotImplementedError
 
     @property
     def plain_rgb(self) -> bool:

@@ -49,6 +49,7 @@ class FlopsModel:
         self.heads = torch.tensor(heads, dtype=torch.float64)  # [exits, 3]
         self.unread = torch.tensor(whole, dtype=torch.float64) - torch.tensor(blocks[-1], dtype=torch.float64)
         """What the plain model computes in its last block, and a kept head never reads."""
+        self.first_pass = first_pass_flops(model) if model.first_pass else None
 
     def costs(self, lengths: Tensor) -> Costs:
         """For rows of these lengths, unpadded."""
@@ -57,7 +58,15 @@ class FlopsModel:
         cumulative = lagrange @ self.blocks.T  # [rows, 1 + blocks]
         by_length = bool((self.heads.diff() != 0).any())
         heads = lagrange @ self.heads.T if by_length else self.heads[:, 0]
-        return exit_costs(self.depths, cumulative, heads, self.chained, lagrange @ self.unread)
+        costs = exit_costs(self.depths, cumulative, heads, self.chained, lagrange @ self.unread)
+        return costs.with_first_pass(*self.first_pass) if self.first_pass else costs
+
+
+def first_pass_flops(model: MultiExitModel) -> tuple[int, int]:
+    """Of the embedding, and of the rest of the first pass with its head and any detector."""
+    with evaluating(model), serving(model.device):
+        batch = model.on_device(probe_inputs(model.kind)[:1])
+        return count(partial(model.embed, batch)), count(partial(model.run_first_pass, model.embed(batch)))
 
 
 def exit_costs(
@@ -79,7 +88,8 @@ def with_detectors(costs: Costs, model: MultiExitModel) -> Costs:
     """The costs with any detectors, which run at every scheduled exit and not in the plain model."""
     if not model.detectors:
         return costs
-    added = torch.tensor([detector.flops for detector in model.detectors], dtype=torch.float64)
+    counted = [0] if model.first_pass else []
+    added = torch.tensor([*counted, *(detector.flops for detector in model.detectors)], dtype=torch.float64)
     row_heads = None if costs.row_heads is None else costs.row_heads + added
     return replace(costs, heads=costs.heads + added, row_heads=row_heads)
 
@@ -117,7 +127,22 @@ def measure_latency(model: MultiExitModel, inputs: Sequence[Input]) -> Costs:
         rows = [inputs[row] for row in range(min(TIMED_ROWS, len(inputs)))]
         times = torch.stack([torch.stack([time_row(model, row) for row in rows]) for _ in range(REPEATS)])
     blocks, heads = times.median(0).values.mean(0).split([1 + model.backbone.n_blocks, len(model.depths)])
-    return exit_costs(model.depths, blocks.cumsum(0)[None], heads, model.heads.chained)
+    costs = exit_costs(model.depths, blocks.cumsum(0)[None], heads, model.heads.chained)
+    return costs.with_first_pass(*first_pass_seconds(model, inputs)) if model.first_pass else costs
+
+
+def first_pass_seconds(model: MultiExitModel, inputs: Sequence[Input]) -> tuple[float, float]:
+    """As `first_pass_flops`, with preprocessing. All images take as long, so these are medians over a few."""
+    times = []
+    with evaluating(model), serving(model.device), torch.inference_mode():
+        for row in range(min(TIMED_ROWS, len(inputs))):
+            clock = Stopwatch(model.device)
+            hidden = model.embed(model.on_device([inputs[row]]))
+            embedding = clock.lap()
+            model.run_first_pass(hidden)
+            times.append([embedding, clock.lap()])
+    embedding, rest = torch.tensor(times).median(0).values.tolist()
+    return embedding, rest
 
 
 def time_row(model: MultiExitModel, row: Input) -> Tensor:

@@ -1,20 +1,24 @@
 """A backbone with exit heads."""
 
+import copy
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from eexit.conformal.outputs import path_depths
 from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, Input, InputKind, open_image, probe_inputs
 from eexit.models.attach import check_kept_head, check_stages
 from eexit.models.backbone import Backbone, Batch, Hidden, ModelSettings
 from eexit.models.heads import POOLS, Heads, kept_head, make_head, make_pool, normalised
+from eexit.models.token_merging import MergedTokens
 from eexit.progress import progress
 
 
@@ -31,8 +35,24 @@ def length_batches(lengths: Tensor, batch_size: int) -> list[Tensor]:
 TOKENISED_AT_ONCE = 1024
 
 
+FIRST_PASS_TOLERANCE = 5e-2
+"""How far other arithmetic may move a first pass's logits, as a share of the largest. Where two matches
+nearly tie, it merges other tokens."""
+
+
+@dataclass(frozen=True)
+class Restart(Hidden):
+    """The embedding, from which rows go on after the first pass."""
+
+    strangeness: Tensor | None = None
+    """[rows]: at the end of that pass, if the model has detectors."""
+
+
 class MultiExitModel(nn.Module):
     """Attaching checks the backbone's stages against its own forward pass, and refuses a mismatch.
+
+    A row's path has a step for each exit, after one for any first pass. `forward`, `path_outputs`, `advance`
+    and `strangeness` count those steps. All else counts the heads' exits.
 
     Args:
         checked: Whether this backbone was attached before, so that the check on long texts can be left out.
@@ -78,6 +98,19 @@ class MultiExitModel(nn.Module):
         self.heads = Heads(heads, widths, chained=settings.head == "cascade" and output is None)
         self.detectors = nn.ModuleList()
         """For the out-of-scope test: none, or one for each exit. They are fitted after the heads."""
+        self.first_pass: tuple[int, ...] = ()
+        """The tokens that each block merges in a cheap pass to the last exit, if rows begin with one."""
+
+    def with_first_pass(self, counts: Sequence[int]) -> Self:
+        """The same modules under another first pass."""
+        model = copy.copy(self)
+        model._modules = dict(self._modules)
+        model.first_pass = tuple(counts)
+        return model
+
+    def path_depths(self, schedule: Sequence[int] = (0,)) -> tuple[int, ...]:
+        """The blocks run by each step, over all passes. A schedule may leave out the first pass."""
+        return path_depths(self.depths, schedule[0] == 0) if self.first_pass else self.depths
 
     @property
     def device(self) -> torch.device:
@@ -153,8 +186,54 @@ class MultiExitModel(nn.Module):
         return torch.cat(self.pooled(batch), dim=1)
 
     def forward(self, batch: Batch) -> Tensor:
-        """Logits [rows, exits, labels]."""
-        return self.heads(self.features(batch))
+        """Logits [rows, steps, labels]."""
+        logits = self.heads(self.features(batch))
+        if not self.first_pass:
+            return logits
+        return torch.cat([self.first_outputs(batch)[..., : self.n_labels], logits], dim=1)
+
+    def path_outputs(self, batch: Batch, features: Tensor | None = None) -> Tensor:
+        """`outputs` for every step. The batch's `features` may be known already."""
+        outputs = self.outputs(self.features(batch) if features is None else features)
+        return torch.cat([self.first_outputs(batch), outputs], dim=1) if self.first_pass else outputs
+
+    def first_outputs(self, batch: Batch) -> Tensor:
+        """`outputs` for the first pass alone."""
+        restart, logits = self.run_first_pass(self.embed(batch))
+        strangeness = [] if restart.strangeness is None else [restart.strangeness[:, None]]
+        return torch.cat([logits, *strangeness], dim=1)[:, None]
+
+    def embed(self, batch: Batch) -> Hidden:
+        """Before a first pass, rows are embedded one at a time, for the reason that they run it so."""
+        if not self.first_pass:
+            return self.backbone.embed(batch)
+        rows = zip(*(value.split(1) for value in batch.values()), strict=True)
+        return Hidden.join([self.backbone.embed(dict(zip(batch, row, strict=True))) for row in rows])
+
+    def run_first_pass(self, embedded: Hidden) -> tuple[Restart, Tensor]:
+        """What rows go on from, and the last exit's logits on merged tokens.
+
+        Rows run one at a time. A batch's size moves the last digits, and those decide between matches that
+        nearly tie. An exported graph is traced on all rows, and its engine gives it one at a time.
+        """
+        rows = [embedded.values] if torch.compiler.is_exporting() else embedded.values.split(1)
+        ends, logits = zip(*map(self.merging, rows), strict=True)
+        last = len(self.depths) - 1
+        strangeness = (
+            self.detectors[last](self.fixed_pool(last, Hidden.join(ends))) if self.detectors else None
+        )
+        return Restart(embedded.values, strangeness=strangeness), torch.cat(logits)
+
+    def merging(self, values: Tensor) -> tuple[Hidden, Tensor]:
+        """The last exit's activations and logits, with each token standing for all that merged into it."""
+        tokens, logits = MergedTokens.of(values, self.backbone.summary_tokens or 0), None
+        for depth, count in enumerate(self.first_pass, 1):
+            tokens = tokens.through(self.backbone.block_parts(depth - 1), count)
+            if depth == self.depths[-1] or (self.heads.chained and depth in self.depths):
+                hidden = Hidden(tokens.unmerged())
+                logits = self.exit_logits(self.depths.index(depth), hidden, logits)
+        assert logits is not None
+        return hidden, logits
 
     def fixed_features(self, batch: Batch) -> Tensor:
         """[rows, features]: every exit's `fixed_pool` side by side, as the detectors are fitted on them."""
@@ -169,18 +248,26 @@ class MultiExitModel(nn.Module):
         strangeness = torch.stack([detector(part[:, :width]) for detector, part, width in parts], dim=1)
         return torch.cat([logits, strangeness[..., None]], dim=-1)
 
-    def strangeness(self, exit_index: int, hidden: Hidden) -> Tensor:
-        """[rows]: how unlike the train rows these are at one exit."""
+    def strangeness(self, step: int, hidden: Hidden) -> Tensor:
+        """[rows]: how unlike the train rows these are, from what `advance` gave at one step."""
+        if isinstance(hidden, Restart) and hidden.strangeness is not None:
+            return hidden.strangeness
+        exit_index = step - bool(self.first_pass)
         return self.detectors[exit_index](self.fixed_pool(exit_index, hidden))
 
     def exit_logits(self, exit_index: int, hidden: Hidden, previous: Tensor | None = None) -> Tensor:
         return self.heads.logits(exit_index, self.pool(exit_index, hidden), previous)
 
     def advance(self, hidden: Hidden, logits: Tensor | None, start: int, stop: int) -> tuple[Hidden, Tensor]:
-        """From just after exit `start` (-1: the embedding) to the logits of exit `stop`.
+        """From just after step `start` (-1: the embedding) to the logits of step `stop`.
 
         Chained heads build on `logits`, and those in between run too. Other heads in between are skipped.
         """
+        if self.first_pass:
+            if stop == 0:
+                return self.run_first_pass(hidden)
+            logits = logits if start > 0 else None
+            start, stop = max(start - 1, -1), stop - 1
         depth = self.depths[start] if start >= 0 else 0
         for exit_index in range(start + 1 if self.heads.chained else stop, stop + 1):
             hidden, depth = self.run(hidden, depth, self.depths[exit_index]), self.depths[exit_index]

@@ -85,15 +85,16 @@ def exit_outputs(
     """Under DDP every process must call this. They share the work, and each gets the whole result.
 
     `features` looks up cached features by row key, in place of running the backbone. `engine` gives a
-    batch's `MultiExitModel.outputs` in its own arithmetic.
+    batch's `MultiExitModel.path_outputs` in its own arithmetic.
     """
 
     def compute(batch: Tensor) -> Tensor:
-        if features is not None:
-            return model.outputs(features(rows.keys[batch]).to(model.device)).cpu()
+        known = None if features is None else features(rows.keys[batch]).to(model.device)
+        if known is not None and not model.first_pass:
+            return model.outputs(known).cpu()
         if engine:
             return engine([rows.inputs[row] for row in batch.tolist()])
-        return model.outputs(model.features(next(prepared))).cpu()
+        return model.path_outputs(next(prepared), known).cpu()
 
     check_batch_size(batch_size)
     lengths = model.lengths(rows.inputs)

@@ -11,13 +11,13 @@ from torch import Tensor
 from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
 from eexit.files import fingerprint_value
-from eexit.inputs import probe_inputs
+from eexit.inputs import check_probe, probe_inputs
 from eexit.models.adapters import restore_backbone
 from eexit.models.backbone import Backbone, ModelSettings, StoredBackbone
 from eexit.models.decoders import ExitDecoder
 from eexit.models.decoders.decoder import Architecture, Decoder
 from eexit.models.heads import fix_input_length, has_fixed_length
-from eexit.models.model import MultiExitModel
+from eexit.models.model import FIRST_PASS_TOLERANCE, MultiExitModel
 
 PROBE_TOLERANCE = 2e-3
 
@@ -30,6 +30,7 @@ def describe(model: MultiExitModel) -> dict[str, Any]:
         "head": model.settings.head,
         "pooling": model.settings.pooling,
         **({"keep_head": True} if model.settings.keep_head else {}),
+        **({"first_pass": list(model.first_pass)} if model.first_pass else {}),
         "fixed_length": has_fixed_length(model.heads),
         "n_labels": model.n_labels,
         "probe_logits": probe_logits(model).tolist(),
@@ -75,6 +76,8 @@ def restore(
         {name.removeprefix(part): value for name, value in tensors.items() if name.startswith(part)}
         for part in ("backbone.", "heads.", "attention.")
     )
+    first_pass = description.get("first_pass", ())
+    n_exits = None if first_pass else n_exits  # That pass runs every block.
     stored, exits = description["backbone"], description["exits"][:n_exits]
     if stored["library"] != "own":
         if backbone is not None:
@@ -101,7 +104,13 @@ def restore(
         load_state(part, {name: state[name] for name in part.state_dict() if name in state})
     if n_exits and isinstance(backbone, StoredBackbone):
         backbone.release(exits[-1])
-    check_stored_probe(probe_logits(model), torch.tensor(description["probe_logits"])[:, : len(model.depths)])
+    model.first_pass = tuple(first_pass)
+    found, expected = probe_logits(model), torch.tensor(description["probe_logits"])
+    if first_pass:
+        advice = "those it gave when it was certified. Its code has changed, so the certificate is void."
+        check_probe(found[:, 0], expected[:, 0], FIRST_PASS_TOLERANCE, "The first pass's", advice)
+    exact = slice(bool(first_pass), found.shape[1])
+    check_stored_probe(found[:, exact], expected[:, exact])
     return model.eval().requires_grad_(False)
 
 

@@ -268,7 +268,7 @@ def new_heads(old: MultiExitModel, dropout: float, roles: Roles, seed: int) -> M
     if old.attention:
         logger.info("The new heads use fixed pooling, since the bound works on cached features.")
     torch.manual_seed(seed)
-    settings = ModelSettings(exits=list(old.depths), head=old.settings.head, dropout=dropout)
+    settings = ModelSettings(exits=list(old.depths), head=old.settings.head, dropout=dropout, merge_tokens=0)
     model = MultiExitModel(old.backbone, settings, len(roles.label_names), old.kind)
     fix_input_length(model.heads)
     return model

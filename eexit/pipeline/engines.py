@@ -295,7 +295,7 @@ def add_float32_step(folder: Path, manifest: dict[str, Any], same: Recalibrator,
 def staged_role(
     engine: OnnxEngine, same: Recalibrator, rows: LabelledRows, role: str, batch_size: int
 ) -> ExitOutputs:
-    schedule, n_exits = same.method.schedule, len(same.model.depths)
+    schedule, n_exits = same.method.schedule, len(same.model.path_depths())
     logits = partial(staged_logits, engine, schedule, max(n_exits, schedule[-1] + 1), batch_size=batch_size)
     outputs = exit_outputs(same.model, rows, role, batch_size, engine=logits)
     return replace(outputs, costs=path_costs(outputs.costs, schedule))

@@ -245,6 +245,7 @@ def exit_blocks(metrics: Metrics, test: Figures) -> list[Block]:
             Bar(accuracy, f"{accuracy:.3f}"),
         ]
         for depth, count, accuracy in exits
+        if depth or not metrics.first_pass_flops  # A first pass that is not taken has no depth.
     ]
     columns = (
         "After block",

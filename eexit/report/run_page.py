@@ -22,6 +22,7 @@ from eexit.report.page import (
 )
 from eexit.report.promise import PromiseSections, promise_of, promise_type
 from eexit.report.sections import (
+    first_pass_sections,
     section_blocks,
     sections_of,
 )
@@ -85,6 +86,7 @@ def run_page(run: Run, examples: Sequence[Block] = ()) -> str:
         *guarantee_blocks(promise),
         *warning_blocks(certificate, measured_warnings(promise, metrics)),
         *saving_blocks(promise, metrics),
+        *section_blocks(first_pass_sections(run, metrics)),
         *section_blocks(out_of_scope_sections(run, metrics), level=2),
         *own.blocks(),
         *promise.blocks(),

@@ -238,7 +238,7 @@ def describe_estimate(point: dict[str, Any], unit: str) -> str:
 
 
 def search_sections(certificate: Certificate) -> list[Section]:
-    if not (search := certificate.details.get("search")):
+    if "chosen" not in (search := certificate.details.get("search", {})):
         return []
     chosen, target = search["chosen"], search.get("target")
     rows = [("chosen", f"{chosen['method']}: {describe_choice(chosen)}")]
@@ -251,6 +251,26 @@ def search_sections(certificate: Certificate) -> list[Section]:
     guaranteed = "Coverage is guaranteed. " if certificate.certified else ""
     rows.append(("", f"{guaranteed}Set size and cost are estimates, with no guarantee."))
     return [(f"Chosen on {search['design_rows']} design rows", rows)]
+
+
+def first_pass_sections(run: Run, metrics: Metrics) -> list[Section]:
+    """What became of a cheap first pass, if the run has one or was offered one."""
+    lines = []
+    if run.has_model and (counts := run.description.get("first_pass")):
+        lines.append(("merging", f"a block merges up to {max(counts)} tokens"))
+    if metrics.first_pass_flops and run.rule.schedule[0] == 0:
+        stopped = metrics.exit_counts[0] / metrics.n_test
+        text = (
+            f"{metrics.first_pass_flops:.2f} of the FLOPs, and {stopped:.0%} of the test rows stop after it"
+        )
+        lines.append(("cost", text))
+    elif lines and run.rule.schedule[0]:
+        lines.append(("not taken", "the run's rule starts at a later exit"))
+    if choice := run.certificate.details.get("search", {}).get("first_pass"):
+        tried = f"merging {', '.join(map(str, choice['offered']))} tokens a block, and no such pass"
+        outcome = "" if choice["merged"] else ". No pass pays"
+        lines.append(("design rows", f"compared {tried}{outcome}"))
+    return [("A first pass on merged tokens", lines)] if lines else []
 
 
 def cheapest(frontier: dict[str, Any] | None) -> float:

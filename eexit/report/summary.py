@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from eexit.records import Metrics
 from eexit.report.answers import out_of_scope_sections
 from eexit.report.promise import PromiseSections, promise_of
-from eexit.report.sections import Line, Section, published_sections, sections_of
+from eexit.report.sections import Line, Section, first_pass_sections, published_sections, sections_of
 from eexit.run.certificate import REPORT, SAME_SOURCE, Certificate, EngineClaim, Scope
 from eexit.run.folder import Run
 
@@ -18,6 +18,12 @@ OTHER_SAMPLES = {
     "by_row": "all rows of the test clusters, so that large clusters count more. This is not guaranteed",
 }
 RECALIBRATE = "The guarantee may not hold for them. Calibrate on rows like those that you will serve."
+LITTLE_SAVED = 0.75
+"""Of the full model's FLOPs."""
+TRAIN_BACKBONE = (
+    "The backbone is frozen, and its shallow exits answer few rows. --training.regime joint teaches its "
+    "early blocks the task. The recipe cifar100_dinov2_joint has options to start from."
+)
 
 
 def guarantee_section(certificate: Certificate) -> Section:
@@ -118,13 +124,22 @@ def measured_sections(
         ("FLOPs", f"{metrics.flops_fraction:.2f} of the full model's, heads included"),
         (
             "mean depth",
-            f"{metrics.expected_depth:.2f} blocks, {metrics.depth_fraction:.2f} of the model",
+            f"{metrics.expected_depth:.2f} blocks, {metrics.depth_fraction:.2f} of the model"
+            + (", over all passes" if metrics.first_pass_flops else ""),
         ),
     ]
     if milliseconds:
         times = "{run:.1f} ms a row at batch 1, beside {reference:.1f} ms for the full model in PyTorch"
         saved.insert(0, ("time", times.format(**milliseconds)))
     return [(f"Measured on {metrics.n_test:,} test rows", measured), ("Saved", saved)]
+
+
+def advice_sections(run: Run) -> list[Section]:
+    """What to try when a frozen run saves little. A run that follows a model may not change that model."""
+    frozen = run.kind == "classifier" and run.certificate.frozen_backbone and not run.rule.follows_model
+    if not (frozen and run.metrics.n_test and run.metrics.flops_fraction > LITTLE_SAVED):
+        return []
+    return [("To save more", [("train", TRAIN_BACKBONE)])]
 
 
 def warning_sections(warnings: Iterable[str], notes: Iterable[Line] = ()) -> list[Section]:
@@ -158,12 +173,13 @@ def summary(run: Run, details: bool = False) -> str:
     table = [
         guarantee_section(certificate),
         *(measured_sections(promise, metrics, run.milliseconds) if metrics.n_test else []),
+        *first_pass_sections(run, metrics),
         *out_of_scope_sections(run, metrics),
         *own.certified(),
         *engine_sections(promise),
     ]
     if run.kind != "export":
-        table += promise.sections()
+        table += [*promise.sections(), *advice_sections(run)]
     if details:
         more = [calibration_section(certificate), *own.measured(metrics), *promise.details()]
         table += [each for each in [*more, *published_sections(certificate)] if each not in table]

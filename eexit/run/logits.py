@@ -36,7 +36,16 @@ ROLE_ARRAYS = (
     "truths",
     "strangeness",
 )
-SHARED_ARRAYS = ("costs", "head_costs", "depths", "n_blocks", "label_names", "scope", "own_last_exit")
+SHARED_ARRAYS = (
+    "costs",
+    "head_costs",
+    "depths",
+    "n_blocks",
+    "label_names",
+    "scope",
+    "own_last_exit",
+    "first_pass",
+)
 KNOWN = (*SHARED_ARRAYS, *(f"{role}_{part}" for role in FILE_ROLES for part in ROLE_ARRAYS))
 KINDS = {"iu": "integers", "iuf": "numbers", "f": "floats", "b": "booleans", "Uiub": "strings or integers"}
 
@@ -150,7 +159,10 @@ class LogitsReader:
 
     @property
     def own_last_exit(self) -> bool:
-        return "own_last_exit" in self.arrays and bool(self.read("own_last_exit", "b", (), "one flag"))
+        return self.flag("own_last_exit")
+
+    def flag(self, name: str) -> bool:
+        return name in self.arrays and bool(self.read(name, "b", (), "one flag"))
 
     def head_costs(self, name: str, shape: tuple[int, ...]) -> Tensor:
         heads = self.read(name, "iuf", shape, "one for each exit").astype(np.float64)
@@ -173,6 +185,13 @@ class LogitsReader:
             depths = self.rising("depths", "iu", (n_exits,)).long().tolist()
         cumulative = self.rising("costs", "iuf", (n_exits,)).tolist() if "costs" in self.arrays else depths
         costs = Costs.cumulative(cumulative, depths)
+        if self.flag("first_pass"):
+            if n_exits < 2 or not {"depths", "n_blocks", "head_costs"} <= self.arrays.keys():
+                raise EexitError(
+                    f"{self.arrays['first_pass'].name} needs two exits, depths, n_blocks and head_costs."
+                )
+            costs = replace(costs, first_pass=True)
+            depths = [depth - depths[0] for depth in depths]
         if "n_blocks" in self.arrays:
             n_blocks = self.read("n_blocks", "iu", (), "one number")
             self.refuse(
@@ -264,6 +283,8 @@ def small_arrays(outputs: Mapping[str, ExitOutputs], label_names: Sequence[str])
     yield "head_costs", costs.heads
     if outputs["calibration"].own_last_exit:
         yield "own_last_exit", True
+    if costs.first_pass:
+        yield "first_pass", True
     for role, rows in outputs.items():
         yield f"{role}_labels", rows.labels
         yield f"{role}_unseen", rows.labels == UNSEEN

@@ -82,6 +82,8 @@ class Trained(Source):
 
 def trained(cell: Cell, data_folder: Path | None, cache: Path, latency: bool) -> Source:
     assert cell.data is not None
+    if cell.model and cell.model.merge_tokens:
+        raise EexitError("A study's cells have no first pass. Leave out merge_tokens.")
     data = cell.data if data_folder is None else within(cell.data, data_folder)
     device = trainers_for(cell, cache).device
     announce(device)

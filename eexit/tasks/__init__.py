@@ -131,14 +131,15 @@ class Evidence:
 
     def calibrate(self, method: Method, calibration: ExitOutputs, rounding: float) -> tuple[Rule, Claim]:
         """The rule to serve, with its room for rounding, and the claim about it."""
-        return method.certify_served(replace(calibration, label_names=self.label_names), rounding)
+        named = replace(calibration.under(method.schedule), label_names=self.label_names)
+        return method.certify_served(named, rounding)
 
     def bounds(self, rule: Rule, method: Method, delta: float) -> tuple[list[Bound], dict[str, Any]]:
         """The bounds on the rule's error, and the contents of published.json."""
         if rule.follows_model:
             return [], {}
         routable = {
-            role: rows
+            role: rows.under(rule.schedule)
             for role, rows in self.outputs.items()
             if rule.groups is None or rows.rows.groups or role != "train"
         }
@@ -153,11 +154,13 @@ class Evidence:
         strange = {"strange": strange_figures(rule, self.strange)} if self.strange else {}
         if "test" not in self.outputs:
             return Metrics(n_test=0, **strange)
-        test = replace(self.outputs["test"], label_names=self.label_names)
+        test = replace(self.outputs["test"].under(rule.schedule), label_names=self.label_names)
         return Metrics(measure_and_check(rule, claim, self.reference(), test) | strange)
 
     def diagnose(self, rule: Rule, claim: Claim, method: Method, delta: float) -> Diagnostics:
-        held_out = {role: rows.main for role, rows in self.outputs.items() if role != "train"}
+        held_out = {
+            role: rows.main.under(rule.schedule) for role, rows in self.outputs.items() if role != "train"
+        }
         diagnostics = diagnose(rule, claim, held_out, delta, method.frontier)
         if "test" in held_out:
             diagnostics |= break_down(rule, held_out["test"], self.label_names, self.has_classes)
@@ -166,9 +169,8 @@ class Evidence:
     def example_blocks(self, rule: Rule, count: int) -> list[Block]:
         if "test" not in self.outputs:
             return []
-        return example_blocks(
-            examples(rule, self.outputs["test"].main, self.label_names, count), self.test_inputs, rule
-        )
+        test = self.outputs["test"].main.under(rule.schedule)
+        return example_blocks(examples(rule, test, self.label_names, count), self.test_inputs, rule)
 
     def save(self, folder: Path, settings: MethodSettings) -> None:
         """Write the model, if there is one, and its outputs."""

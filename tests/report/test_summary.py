@@ -1,5 +1,9 @@
+import re
+from dataclasses import replace
+
+from eexit.cli.fit import FitCLI
 from eexit.pipeline.certify import certify_logits
-from eexit.report.summary import summary
+from eexit.report.summary import TRAIN_BACKBONE, summary
 from tests.guarantees.synthetic import arrays
 
 
@@ -24,3 +28,21 @@ def test_only_a_certified_run_is_called_guaranteed(tmp_path):
         texts["pathwise"].split()
     )
     assert texts["naive"].startswith("NOT CERTIFIED") and "covers" not in texts["naive"]
+
+
+def test_a_frozen_run_that_saves_little_is_told_to_train_its_backbone(text_run, monkeypatch):
+    metrics = text_run.metrics
+    monkeypatch.setattr(type(text_run), "metrics", metrics)
+
+    def advised(flops, **changes):
+        run = replace(text_run, certificate=text_run.certificate.model_copy(update=changes))
+        metrics["flops_fraction"] = flops
+        return "--training.regime" in summary(run)
+
+    assert advised(0.9) and not advised(0.5) and not advised(0.9, frozen_backbone=False)
+
+
+def test_the_suggested_recipe_trains_the_backbone(tmp_path):
+    [name] = re.findall(r"recipe (\w+)", TRAIN_BACKBONE)
+    options = FitCLI(["--config", name, f"--out={tmp_path}"]).config_init
+    assert f"--training.regime {options.training.regime}" in TRAIN_BACKBONE

@@ -8,15 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from eexit.config import load_plugins
-from eexit.conformal.outputs import Chunk
 from eexit.methods import METHODS
-from eexit.methods.base import Rule
-from eexit.methods.method import Method
+from eexit.methods.method import Method, size_and_exit
 from eexit.methods.pathwise import tight_scores
-from eexit.methods.routing import route
 from eexit.methods.scoring import Scoring
 from eexit.methods.search.choices import (
     Schedule,
@@ -237,9 +233,3 @@ def cross_validated(space: SearchSpace, method: Method) -> Estimate | None:
         spent[~kept] = space.costs.spent(rule.schedule, exits)[~kept] / space.costs.full.mean()
     size_error, cost_error = standard_error(torch.stack([sizes, spent], 1)).tolist()
     return Estimate(float(sizes.mean()), float(spent.mean()), size_error, cost_error, size_error)
-
-
-def size_and_exit(rule: Rule, chunk: Chunk) -> Tensor:
-    """[rows, 2]."""
-    decisions = route(rule, chunk.logits, chunk.rows)
-    return torch.stack([decisions.sets.sum(-1), decisions.exit], 1)

@@ -5,12 +5,11 @@ Estimates are noisy, so a cap is met with a margin and a tie goes to the simpler
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self, get_args
 
-from eexit.conformal.outputs import Costs, ExitOutputs
+from eexit.conformal.outputs import ExitOutputs
 from eexit.methods import METHODS
-from eexit.methods.base import Rule
+from eexit.methods.method import size_and_cost
 from eexit.methods.search.candidates import (
     PATH_METHODS,
     Candidate,
@@ -19,7 +18,6 @@ from eexit.methods.search.candidates import (
     offered,
     paths,
     single_exits,
-    size_and_exit,
 )
 from eexit.methods.search.estimates import SIZE_ALLOWANCE, Estimate, Estimator, rows_to_search, sample
 from eexit.methods.search.gates import gated
@@ -149,11 +147,6 @@ def undominated(candidates: Sequence[Candidate]) -> list[Candidate]:
         if not kept or each.estimate.size < (1 - LEAST_GAIN) * kept[-1].estimate.size:
             kept.append(each)
     return kept
-
-
-def size_and_cost(rule: Rule, outputs: ExitOutputs, costs: Costs) -> tuple[float, float]:
-    sizes, exits = outputs.gather(partial(size_and_exit, rule)).unbind(1)
-    return float(sizes.double().mean()), float(costs.spent(rule.schedule, exits).mean() / costs.full.mean())
 
 
 def baselines(space: SearchSpace) -> Iterator[tuple[str, list[dict[str, Any]]]]:

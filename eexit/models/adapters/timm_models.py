@@ -30,6 +30,7 @@ from eexit.models.adapters.checkpoints import (
 from eexit.models.adapters.folders import WEIGHT_FILES, Checkpoint, first_line
 from eexit.models.backbone import Batch, Hidden, ModelSettings
 from eexit.models.families.layout import attend
+from eexit.models.token_merging import BlockParts
 from eexit.preprocessing import ImageSpec, described
 
 WRAPPER_PREFIX = "timm_model."
@@ -110,15 +111,31 @@ class Vit(TimmBackbone):
         block: Any = self.stages[-1]
         if self.model.global_pool != "token" or type(block) is not timm.models.vision_transformer.Block:
             return super().last_block(hidden)
+        parts = self.block_parts(-1)
+        queries, keys, values = parts.project(hidden.values)
+        first = hidden.values[:, :1] + parts.output(attend(queries[:, :1], keys, values, parts.heads, None))
+        return Hidden(first + parts.feed(first))
+
+    @property
+    def summary_tokens(self) -> int:
+        return self.model.num_prefix_tokens
+
+    def block_parts(self, index: int) -> BlockParts:
+        block: Any = self.stages[index]
         own = block.attn
-        queries, keys, values = (
-            own.qkv(block.norm1(hidden.values)).unflatten(-1, (3, own.num_heads, -1)).unbind(2)
+
+        def project(tokens: Tensor) -> list[Tensor]:
+            queries, keys, values = (
+                own.qkv(block.norm1(tokens)).unflatten(-1, (3, own.num_heads, -1)).unbind(2)
+            )
+            return [part.flatten(2) for part in (own.q_norm(queries), own.k_norm(keys), values)]
+
+        return BlockParts(
+            own.num_heads,
+            project,
+            lambda mixed: block.ls1(own.proj(own.norm(mixed))),
+            lambda tokens: block.ls2(block.mlp(block.norm2(tokens))),
         )
-        parts = (own.q_norm(queries[:, :1]), own.k_norm(keys), values)
-        query, keys, values = (part.flatten(2) for part in parts)
-        mixed = getattr(own, "norm", nn.Identity())(attend(query, keys, values, own.num_heads, None))
-        first = hidden.values[:, :1] + block.ls1(own.proj(mixed))
-        return Hidden(first + block.ls2(block.mlp(block.norm2(first))))
 
 
 class ResNet(TimmBackbone):

@@ -22,10 +22,13 @@ from eexit.models.adapters.folders import Checkpoint
 from eexit.models.adapters.stepped import TransformersBackbone, adapted, check_runs
 from eexit.models.backbone import Batch, Hidden, ModelSettings
 from eexit.models.families import Family
+from eexit.models.token_merging import BlockParts
 from eexit.preprocessing import ImageSpec, described
 
 USUAL_SIZE = 224
 """For a model whose configuration names no size of image, as a ResNet's does not."""
+SUMMARY_TOKENS = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
+"""The embeddings' parameters that come before the patches."""
 WARPED_FROM = 384
 """From this size on, ConvNeXt's image processor scales to a square, and does not crop."""
 
@@ -54,6 +57,17 @@ class VisionBackbone(TransformersBackbone):
     def forward(self, batch: Batch) -> Tensor:
         output = self.base(batch["pixel_values"], **self.size_options)
         return self.family.summary(Hidden(output.last_hidden_state))
+
+    @property
+    def summary_tokens(self) -> int | None:
+        if self.family.parts is None:
+            return None
+        own = dict(self.base.embeddings.named_parameters(recurse=False))
+        return sum(own[name].numel() // own[name].shape[-1] for name in SUMMARY_TOKENS if name in own)
+
+    def block_parts(self, index: int) -> BlockParts:
+        assert self.family.parts is not None
+        return self.family.parts(self.stages[index])
 
     @cached_property
     def library_processor(self) -> Any:

@@ -1,6 +1,6 @@
 """The families of image models."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from eexit.models.backbone import Hidden
 from eexit.models.families.layout import Family, Head, attend, first_and_mean
+from eexit.models.token_merging import BlockParts
 
 
 def unit_scale(values: Tensor) -> Tensor:
@@ -24,11 +25,30 @@ def vit_last_block(block: Any, hidden: Hidden) -> Tensor:
     return first + block.mlp(block.layernorm_after(first))
 
 
+def projections(norm: nn.Module, *layers: nn.Module) -> Callable[[Tensor], list[Tensor]]:
+    def project(tokens: Tensor) -> list[Tensor]:
+        tokens = norm(tokens)
+        return [layer(tokens) for layer in layers]
+
+    return project
+
+
+def vit_parts(block: Any) -> BlockParts:
+    own = block.attention
+    return BlockParts(
+        own.num_attention_heads,
+        projections(block.layernorm_before, own.q_proj, own.k_proj, own.v_proj),
+        own.o_proj,
+        lambda tokens: block.mlp(block.layernorm_after(tokens)),
+    )
+
+
 VIT = Family(
     title="ViT",
     modality="image",
     blocks="layers",
     norm="layernorm",
+    parts=vit_parts,
     head=Head(
         "classifier", lambda model, hidden: model.base_model.layernorm(hidden.values[:, 0]), vit_last_block
     ),
@@ -41,7 +61,32 @@ def dinov2_features(model: Any, hidden: Hidden) -> Tensor:
     return torch.cat([tokens[:, 0], tokens[:, first_patch:].mean(1)], dim=1)
 
 
-DINOV2 = replace(VIT, title="DINOv2", blocks="encoder.layer", head=Head("classifier", dinov2_features))
+def dinov2_parts(block: Any) -> BlockParts:
+    """The names of attention's four layers differ between releases of transformers. Their order does not."""
+    inner = getattr(block.attention, "attention", block.attention)
+    *layers, output = (layer for layer in block.attention.modules() if hasattr(layer, "weight"))
+    return BlockParts(
+        inner.num_attention_heads,
+        projections(block.norm1, *layers),
+        lambda mixed: block.layer_scale1(output(mixed)),
+        lambda tokens: block.layer_scale2(block.mlp(block.norm2(tokens))),
+    )
+
+
+DINOV2 = replace(
+    VIT, parts=dinov2_parts, title="DINOv2", blocks="encoder.layer", head=Head("classifier", dinov2_features)
+)
+
+
+def clip_parts(block: Any) -> BlockParts:
+    own = block.self_attn
+    return BlockParts(
+        own.num_heads,
+        projections(block.layer_norm1, own.q_proj, own.k_proj, own.v_proj),
+        own.out_proj,
+        lambda tokens: block.mlp(block.layer_norm2(tokens)),
+    )
+
 
 CLIP = Family(
     title="CLIP",
@@ -49,6 +94,7 @@ CLIP = Family(
     blocks="encoder.layers",
     embed=lambda base, inputs: base.pre_layrnorm(base.embeddings(**inputs)),
     call=lambda base, block, index, hidden: block(hidden.values, None),
+    parts=clip_parts,
     summary=lambda hidden: first_and_mean(Hidden(unit_scale(hidden.values))),
     head=Head("classifier", lambda model, hidden: hidden.values[:, 1:].mean(1)),
 )
@@ -59,6 +105,7 @@ SIGLIP = Family(
     blocks="encoder.layers",
     norm="post_layernorm",
     call=CLIP.call,
+    parts=clip_parts,
     summary=Hidden.mean,
     head=Head("classifier", lambda model, hidden: model.vision_model.post_layernorm(hidden.values).mean(1)),
 )

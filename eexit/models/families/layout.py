@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from eexit.errors import EexitError
 from eexit.models.backbone import Hidden
+from eexit.models.token_merging import BlockParts
 
 Views = dict[str, list[Tensor]]
 """By a `Decoder`'s name for a weight: pieces [..., columns] whose rows, joined in order, make it."""
@@ -72,6 +73,8 @@ class Family:
     """[rows, features]: what a new head reads, from activations after that norm."""
     setup: Callable[[Any], None] | None = None
     """Runs once on `base`, to refuse its settings or to give it tables that `call` reads."""
+    parts: Callable[[Any], BlockParts] | None = None
+    """Takes a block apart, in the families whose tokens can merge."""
     generation: Generation | None = None
     """Given for the causal families."""
 

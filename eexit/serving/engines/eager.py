@@ -23,6 +23,7 @@ from eexit.models.backbone import Backbone, Batch, Hidden, plain_preprocessor
 from eexit.models.flops import FlopsModel
 from eexit.models.model import MultiExitModel, length_batches
 from eexit.models.outputs import loading_threads
+from eexit.models.token_merging import BlockParts
 from eexit.preprocessing import TextPreprocessor, TextSpec
 from eexit.run import DEFAULT_ENGINE
 from eexit.run.certificate import LOGITS, REFERENCE, Arithmetic
@@ -112,6 +113,8 @@ class EagerEngine(Engine):
     """How far its probe logits may be from those that it was calibrated with, as a share of the largest."""
     device_type: ClassVar[str | None] = None
     """The only kind of device that it runs on, if there is one."""
+    runs_first_pass: ClassVar[bool] = True
+    """Whether it can run a model that begins with a pass on merged tokens."""
     most_tokens = math.inf
     """In one batch, padding included."""
 
@@ -140,7 +143,7 @@ class EagerEngine(Engine):
     def logits_and_strangeness(self, inputs: Sequence[Input]) -> Tensor:
         """`logits` with one more column, for a model that has detectors."""
         with evaluating(self.model), serving(self.device):
-            return self.model.outputs(self.model.features(self.model.on_device(inputs))).cpu()
+            return self.model.path_outputs(self.model.on_device(inputs)).cpu()
 
     @classmethod
     def measures_strangeness(cls) -> bool:
@@ -151,7 +154,7 @@ class EagerEngine(Engine):
         return "logits_and_strangeness" in methods
 
     def outputs(self, inputs: Sequence[Input]) -> Tensor:
-        """What it is calibrated on: `MultiExitModel.outputs` in its own arithmetic."""
+        """What it is calibrated on: `MultiExitModel.path_outputs` in its own arithmetic."""
         return self.logits_and_strangeness(inputs) if self.model.detectors else self.logits(inputs)
 
     def probe(self) -> Tensor:
@@ -164,7 +167,7 @@ class EagerEngine(Engine):
         with self.computing():
             hidden = self.embed(self.model.on_device(inputs))
             batch, path = ActiveBatch(torch.arange(len(inputs)), hidden, {}), []
-            for stop in range(len(self.model.depths)):
+            for stop in range(len(self.model.path_depths())):
                 batch, logits = self.run_blocks(batch, stop - 1, stop)
                 path.append(logits.cpu())
         return torch.stack(path, 1)
@@ -229,7 +232,7 @@ class EagerEngine(Engine):
         return ActiveBatch(torch.tensor(rows.ids), self.embed(batch), state)
 
     def embed(self, batch: Batch) -> Hidden:
-        return self.model.backbone.embed(batch)
+        return self.model.embed(batch)
 
     def run_blocks(self, batch: ActiveBatch, start: int, stop: int) -> tuple[ActiveBatch, Tensor]:
         """Take a batch from after exit `start`, or from -1, to exit `stop`. Also gives that exit's logits."""
@@ -249,13 +252,17 @@ class EagerEngine(Engine):
         state, stops = rule.advance(batch.state, position, logits, strangeness)
         batch = ActiveBatch(batch.ids, batch.hidden, state, batch.logits)
         confidences = confidence(logits) if call.monitored and position == 0 else None
-        depth, stopping = self.model.depths[stop], sum(stops.tolist())
+        depth, stopping = self.depth(rule, stop), sum(stops.tolist())
         if stopping == len(batch):
             return StageResult([stopped(rule, position, depth, batch.ids, state, logits)], None, confidences)
         if not stopping:
             return StageResult([], batch, confidences)
         found = stopped(rule, position, depth, batch.ids[stops], select(state, stops), logits[stops])
         return StageResult([found], batch[~stops], confidences)
+
+    def depth(self, rule: Rule, step: int) -> int:
+        """The blocks that a row has run when it stops at this step."""
+        return self.model.path_depths(rule.schedule)[step]
 
     def room(self, queue: Sequence[ActiveBatch], call: Call) -> tuple[int, bool]:
         """Later rows do not join a batch if they would add too much padding to it."""
@@ -331,6 +338,13 @@ class Bf16Backbone(Backbone):
 
     def last_block(self, hidden: Hidden) -> Hidden:
         return self.inner.last_block(hidden)
+
+    @property
+    def summary_tokens(self) -> int | None:
+        return self.inner.summary_tokens
+
+    def block_parts(self, index: int) -> BlockParts:
+        return self.inner.block_parts(index)
 
     def head_features(self, hidden: Hidden) -> Tensor:
         return self.wide[0].head_features(Hidden(hidden.values.float(), hidden.lengths))

@@ -89,11 +89,11 @@ class Classification(Task):
         has_groups = all(each.groups is not None for each in rows.values())
         check_method(
             settings,
-            len(model.depths),
+            len(model.path_depths()),
             len(outputs.get("design", ())),
             len(calibration),
             has_groups,
-            model.depths,
+            model.path_depths(),
         )
         announce_cpu_pass(planned, model, rows["calibration"])
         if settings.follows_model:

@@ -61,6 +61,15 @@ def check_engines(planned: Sequence[EnginePlan], tests_scope: bool) -> None:
             )
 
 
+def check_first_pass(engines: Sequence[type[EagerEngine]]) -> None:
+    for engine in engines:
+        if not engine.runs_first_pass:
+            raise EexitError(
+                f"The {engine.name} engine cannot run a first pass on merged tokens. Leave it out of "
+                "--engines, or fit with --model.merge_tokens 0."
+            )
+
+
 def announce_cpu_pass(planned: Sequence[EnginePlan], model: MultiExitModel, rows: LabelledRows) -> None:
     """Say what the CPU's threshold will cost, if it is planned. `rows` are the calibration rows."""
     if CPU_PASS not in planned:
@@ -103,6 +112,7 @@ def engine_outputs(
 ) -> list[EngineOutputs]:
     """Under DDP every process must call this. The model is left where it was."""
     check_engines(planned, bool(model.detectors))
+    check_first_pass([plan.engine for plan in planned if model.first_pass])
     home, found = model.device, []
     for plan in planned:
         engine, flops = plan.engine(model.to(plan.device).eval()), flops or FlopsModel(model)

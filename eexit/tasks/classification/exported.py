@@ -50,6 +50,7 @@ def staged_logits(
 
 def path_costs(costs: Costs, schedule: Sequence[int]) -> Costs:
     """A model's costs, with those of the float32 step if the schedule goes on after its last exit."""
+    costs = costs.under(schedule)
     return costs.with_second_pass() if schedule[-1] == len(costs.depths) else costs
 
 

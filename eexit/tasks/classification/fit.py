@@ -14,10 +14,10 @@ from eexit import distributed
 from eexit.bounds.published import gaussian_kl, layer_rademacher
 from eexit.bounds.results import Complexity
 from eexit.config import cache_root
-from eexit.conformal.outputs import ExitOutputs
-from eexit.data.repeats import FITTED, seen_in
+from eexit.conformal.outputs import ExitOutputs, path_depths
+from eexit.data.repeats import FITTED, HELD_OUT, seen_in
 from eexit.data.roles import describe_roles, load_roles
-from eexit.data.rows import ROLES, LabelledRows, Roles
+from eexit.data.rows import LabelledRows, Roles
 from eexit.devices import evaluating, serving
 from eexit.files import fingerprint_value
 from eexit.methods import method_type
@@ -35,6 +35,7 @@ from eexit.run.models import save_model
 from eexit.serving.engines.eager import EagerEngine
 from eexit.tasks import Evidence, Fit, Request
 from eexit.tasks.classification.engines import announce_cpu_pass, check_engines, engine_outputs, plan_engines
+from eexit.tasks.classification.first_pass import Offer, asked_passes, with_first_pass
 from eexit.tasks.classification.out_of_scope import add_detectors, strange_halves, with_examples
 from eexit.tasks.classification.reference import time_rule
 from eexit.tasks.classification.rows import clusters_of
@@ -118,6 +119,9 @@ class ClassifierFit(Fit):
         check_engines(self.planned, self.tests_scope)
         self.strange = strange_halves(request.data, roles.columns, self.tests_scope, model, roles.rows)
         self.stages = plan_stages(model, request.training)
+        self.merged_counts = asked_passes(request, model.backbone, model.depths)
+        self.choices: dict[str, Any] = {}
+        """What the fit itself chose on the design role."""
         train, design = roles.rows["train"], roles.rows["design"]
         self.job = Training(
             model, FlopsModel(model), train, design, request.training, request.method, trainers, request.seed
@@ -209,7 +213,8 @@ class ClassifierFit(Fit):
     def measured_train_rows(self) -> LabelledRows:
         """The train error is only reported, so a sample will do, unless these rows choose the threshold."""
         train, method = self.roles.rows["train"], self.request.method
-        size = self.train_sample or (MEASURED_TRAIN_ROWS if self.features else UNCACHED_TRAIN_ROWS)
+        cached = self.features and not self.model.first_pass
+        size = self.train_sample or (MEASURED_TRAIN_ROWS if cached else UNCACHED_TRAIN_ROWS)
         return (
             train
             if method_type(method.method).needs_train(method)
@@ -218,13 +223,34 @@ class ClassifierFit(Fit):
 
     def role_outputs(self) -> dict[str, ExitOutputs]:
         rows = self.roles.rows
-        outputs = {role: self.outputs_of(rows[role], role) for role in ROLES[1:]}
-        outputs["train"] = self.outputs_of(self.measured_train_rows(), "train")
+        design = self.outputs_of(rows["design"], "design")
         if self.request.method.needs_timing and self.trainers.is_main:
-            outputs["design"] = with_latency(outputs["design"], self.model, rows["design"].inputs)
-        return outputs
+            design = with_latency(design, self.model, rows["design"].inputs)
+        outputs = {"design": self.choose_first_pass(design)}
+        outputs |= {role: self.outputs_of(rows[role], role) for role in HELD_OUT}
+        return outputs | {"train": self.outputs_of(self.measured_train_rows(), "train")}
+
+    def choose_first_pass(self, design: ExitOutputs) -> ExitOutputs:
+        """Give the model any first pass that is asked for or pays, and give its design outputs."""
+        if not self.merged_counts:
+            return design
+        rows, plain = self.roles.rows, Offer(self.model, replace(design, label_names=self.roles.label_names))
+        best, record = with_first_pass(
+            plain,
+            self.merged_counts,
+            rows["design"].inputs,
+            self.request,
+            len(main_rows(rows["calibration"])),
+        )
+        self.model = best.model
+        self.job = replace(self.job, flops=FlopsModel(best.model))
+        self.choices |= record
+        return best.design
 
     def complexity(self) -> Complexity:
+        """The theorems give each exit a head of its own, which a first pass lacks."""
+        if self.model.first_pass:
+            return Complexity()
         batch_size = self.request.training.eval_batch_size
         return head_complexity(self.model, self.roles.rows["train"], self.features, batch_size)
 
@@ -261,6 +287,7 @@ class ClassifierFit(Fit):
             test_inputs=main_rows(rows["test"]).inputs,
             time_rule=partial(time_rule, self.model, main_rows(rows["test"]).inputs),
             strange=strange,
+            choices=self.choices,
             save_model=partial(save_model, model=self.model, columns=self.roles.columns),
         )
 
@@ -273,5 +300,7 @@ def fitted_fingerprint(train: LabelledRows, design: LabelledRows, n_labels: int)
 
 def check_fits(method: MethodSettings, model: MultiExitModel, roles: Roles) -> None:
     """Refuse, before any training, a method that cannot work with these exits and roles."""
-    sizes = (len(model.depths), len(roles.rows["design"]), len(main_rows(roles.rows["calibration"])))
-    check_method(method, *sizes, has_groups=roles.columns.group is not None, depths=model.depths)
+    has_pass = model.settings.merge_tokens not in (None, 0, "auto")
+    depths = path_depths(model.depths) if has_pass else model.depths
+    sizes = (len(depths), len(roles.rows["design"]), len(main_rows(roles.rows["calibration"])))
+    check_method(method, *sizes, has_groups=roles.columns.group is not None, depths=depths)

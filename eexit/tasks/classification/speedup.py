@@ -22,7 +22,8 @@ from eexit.models.flops import FlopsModel, with_latency
 from eexit.models.model import MultiExitModel
 from eexit.models.outputs import exit_outputs
 from eexit.run.certificate import Scope
-from eexit.tasks import Evidence, Request
+from eexit.tasks import Request
+from eexit.tasks.classification.first_pass import asked_passes
 from eexit.tasks.classification.fit import ClassifierFit
 from eexit.tasks.classification.reference import reference_name, with_answers, with_reference
 from eexit.tasks.scope import main_rows
@@ -56,8 +57,11 @@ class SpeedupFit(ClassifierFit):
 
     @classmethod
     def first_model(cls, request: Request, backbone: Backbone) -> ModelSettings:
-        """By default there is an exit on the embeddings too."""
-        exits = request.model.exits or [0, *backbone.default_exits()]
+        """By default there is an exit on the embeddings too, unless a first pass may take its place."""
+        exits = request.model.exits
+        if not exits:
+            exits = backbone.default_exits()
+            exits = exits if asked_passes(request, backbone, exits) else [0, *exits]
         return replace(request.model, exits=exits, pooling="fixed")
 
     def offered(self) -> dict[str, Training]:
@@ -109,12 +113,16 @@ class SpeedupFit(ClassifierFit):
             designed = design_method(method, found[pooling], design.n_exits, n_calibration)
             self.estimates[pooling] = designed.search["estimates"][0]["cost"]
         self.estimates = distributed.gather(self.estimates)[0]  # Each process has timings of its own.
+        self.choices |= {"heads": self.estimates} if len(self.estimates) > 1 else {}
         best = min(self.estimates, key=self.estimates.__getitem__)
         self.job, self.model = self.offers[best], self.offers[best].model
         return found[best]
 
     def role_outputs(self) -> dict[str, ExitOutputs]:
-        outputs, size = {"design": self.choose()}, self.request.training.eval_batch_size
+        outputs, size = (
+            {"design": self.choose_first_pass(self.choose())},
+            self.request.training.eval_batch_size,
+        )
         self.features = None
         held_out = {role: with_reference(self.model, self.roles.rows[role], role, size) for role in HELD_OUT}
         self.roles = replace(self.roles, rows=self.roles.rows | held_out)
@@ -123,13 +131,6 @@ class SpeedupFit(ClassifierFit):
     def complexity(self) -> Complexity:
         """No bound on the error is issued, so none of its terms is needed."""
         return Complexity()
-
-    def score(self) -> Evidence | None:
-        evidence = super().score()
-        return evidence and replace(
-            evidence,
-            choices={"heads": self.estimates} if len(self.estimates) > 1 else {},
-        )
 
 
 def has_tokens(model: MultiExitModel) -> bool:

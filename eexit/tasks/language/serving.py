@@ -65,6 +65,9 @@ class NextTokenEngine(EagerEngine):
     def context(self) -> Context:
         return read_context(self.run, self.model)
 
+    def depth(self, rule: Rule, step: int) -> int:
+        return self.model.depths[step]
+
     def tokenised(self, inputs: Sequence[Input]) -> list[Prompt]:
         """An empty text is read as the start token alone."""
         prompts, first = [], self.context.start_token

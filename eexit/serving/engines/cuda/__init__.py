@@ -26,6 +26,7 @@ class Graphs(EagerEngine):
 
     name = "graphs"
     device_type = "cuda"
+    runs_first_pass = False
 
     def __init__(self, model: MultiExitModel) -> None:
         super().__init__(model)

@@ -35,6 +35,7 @@ from eexit.serving.engines.onnx.graphs import (
     STRANGENESS,
     Graph,
     OnnxBatch,
+    RowByRow,
     run_graph,
     select_arrays,
 )
@@ -98,7 +99,10 @@ class OnnxEngine(Engine):
         self.manifest = manifest
         self.kind = manifest["kind"]
         self.threads = threads
-        self.graphs = [Graph(folder / stage["file"], threads) for stage in manifest["stages"]]
+        self.graphs = [
+            (RowByRow if stage.get("single_rows") else Graph)(folder / stage["file"], threads)
+            for stage in manifest["stages"]
+        ]
         self.depths = [stage["blocks"] for stage in manifest["stages"]]
         self.preprocessor = preprocessor_of(folder, manifest, backbone)
         self.embedding = Graph(folder / EMBEDDING, threads) if "backbone" in manifest else None

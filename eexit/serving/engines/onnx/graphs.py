@@ -94,10 +94,19 @@ class Graph:
         return values | dict(zip(self.outputs, self.session.run(self.asked, feed), strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (
+        return type(self), (
             self.source.read_bytes() if isinstance(self.source, Path) else self.source,
             self.threads,
         )
+
+
+class RowByRow(Graph):
+    """A stage that merges tokens. The batch's size must not decide between matches that nearly tie."""
+
+    def __call__(self, values: Arrays) -> Arrays:
+        rows = range(len(values[self.inputs[0]]))
+        parts = [Graph.__call__(self, select_arrays(values, slice(row, row + 1))) for row in rows]
+        return values | {name: np.concatenate([part[name] for part in parts]) for name in self.outputs}
 
 
 @dataclass(frozen=True)

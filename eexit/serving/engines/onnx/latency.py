@@ -5,6 +5,7 @@ There the blocks are so quick that a stage's fixed cost weighs several times wha
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -44,18 +45,26 @@ def exported_latency(
     """
     logits = next(iter(design.logits.split(CHECKED_ROWS)))
     rows = [inputs[row] for row in range(min(TIMED_ROWS, len(inputs)))]
+    rules = {"staged": staged, "merged": merged}
+    if model.first_pass and staged.schedule[0] == 0:
+        rules["first"] = merged.model_copy(update={"schedule": (0,)})
     with tempfile.TemporaryDirectory() as scratch:
         contestants = {
             name: partial(answer, written(Path(scratch, name), model, rule, int8, logits))
-            for name, rule in (("staged", staged), ("merged", merged))
+            for name, rule in rules.items()
         }
         seconds = take_turns(contestants, rows, REPEATS, torch.device("cpu"))
     means = {name: float(np.median(each, 0).mean()) for name, each in seconds.items()}  # No warm-up counts.
     flops = design.costs.backbone.mean(0, keepdim=True)
-    heads = torch.zeros_like(flops[0])
-    heads[:-1] = max(0.0, means["staged"] - means["merged"]) / (len(staged.schedule) - 1)
     blocks = flops * means["merged"] / flops[0, -1]
-    return Costs(design.costs.depths, design.costs.n_blocks, blocks, heads, blocks[:, -1])
+    heads = torch.zeros_like(flops[0])
+    first = int("first" in means)  # A first pass is timed on its own.
+    heads[:first] = means.get("first", 0.0)
+    tests = means["staged"] - means["merged"] - means.get("first", 0.0)
+    heads[first:-1] = max(0.0, tests) / max(1, len(staged.schedule) - 1 - first)
+    return replace(
+        design.costs, backbone=blocks, heads=heads, full=blocks[:, -1], latency=None, row_heads=None
+    )
 
 
 def written(folder: Path, model: MultiExitModel, rule: Rule, int8: bool, logits: Tensor) -> Scheduler:

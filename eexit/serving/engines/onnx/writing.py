@@ -15,12 +15,13 @@ from torch import Tensor
 from eexit.conformal.outputs import Rows
 from eexit.devices import evaluating, serving
 from eexit.errors import EexitError
-from eexit.inputs import probe_inputs
+from eexit.inputs import check_probe, probe_inputs
 from eexit.methods.base import Rule, State
 from eexit.methods.routing import route
 from eexit.models import Hidden, MultiExitModel
 from eexit.models.attach import agree, long_probe
 from eexit.models.backbone import Backbone, StoredBackbone, plain_preprocessor
+from eexit.models.model import FIRST_PASS_TOLERANCE
 from eexit.preprocessing import Arrays, ImageSpec
 from eexit.progress import progress
 from eexit.run.certificate import EMBEDDING, START, TOKENIZER
@@ -59,7 +60,8 @@ def write_stages(
     With `fallback`, one more stage follows the int8 ones. It starts again from the input, and runs the whole
     model in float32.
     """
-    last = len(model.depths) - 1
+    depths = model.path_depths(schedule)
+    last = len(depths) - 1
     if fallback and not (int8 and schedule[-1] == last):
         raise EexitError("A float32 stage can follow only int8 stages that end at the model's last exit.")
     manifest: dict[str, Any] = write_preprocessing(folder, model)
@@ -77,7 +79,9 @@ def write_stages(
         for graph, stop in zip(trace_stages(converted, exits, example), exits, strict=True):
             name = f"stage_{len(stages) + 1:02}.onnx"
             save(graph, folder / name)
-            stages.append({"file": name, "blocks": number * model.depths[last] + model.depths[stop]})
+            blocks = number * depths[last] + model.path_depths(exits)[stop]
+            merges = {"single_rows": True} if model.first_pass and stop == 0 else {}
+            stages.append({"file": name, "blocks": blocks} | merges)
     manifest["stages"] = stages
     exits = list(passes[-1][1])
     check_logits(folder, manifest | {"stages": stages[-len(exits) :]}, model, exits, fallback or not int8)
@@ -98,10 +102,17 @@ def check_logits(
     except Exception as error:  # ONNX Runtime's errors share no narrower base class.
         cause = str(error).strip().partition("\n")[0]
         raise EexitError(f"The ONNX graphs do not run on inputs of every shape: {cause}") from error
-    if exact and not all(agree(logits[: len(inputs)], expected) for logits in found):
-        raise EexitError(
-            "The ONNX graphs do not reproduce the model's logits. A stage may branch on its input's shape."
-        )
+    merged = int(bool(model.first_pass) and exits[0] == 0)
+    for logits in (each[: len(inputs)] for each in found if exact):
+        if merged:
+            check_probe(
+                logits[:, 0], expected[:, 0], FIRST_PASS_TOLERANCE, "The first graph's", "the model's."
+            )
+        if not agree(logits[:, merged:], expected[:, merged:]):
+            raise EexitError(
+                "The ONNX graphs do not reproduce the model's logits. A stage may branch on its input's "
+                "shape."
+            )
 
 
 def trace_stages(model: MultiExitModel, schedule: Sequence[int], values: Named) -> Iterator[onnx.ModelProto]:
