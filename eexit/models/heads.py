@@ -105,12 +105,12 @@ class Heads(nn.Module):
             if isinstance(first, Standardise) and any(p.requires_grad for p in head.parameters()):
                 first.fit(part)
 
-    def start_at_label_shares(self, counts: Tensor) -> None:
-        """Set the biases of the heads that are still to be trained. On centred features, the few steps of a
-        small data set could never move them that far.
+    def start_at_label_shares(self, counts: Tensor, keeps_last: bool) -> None:
+        """Set the biases of the new heads that are still to be trained. On centred features, the few steps
+        of a small data set could never move them that far.
         """
         odds = counts.log1p() - counts.log1p().mean()
-        for exit_index, head in enumerate(self.heads):
+        for exit_index, head in enumerate(list(self)[:-1] if keeps_last else self):
             bias = list(head.children())[-1].get_parameter("bias")
             if bias.requires_grad:
                 bias.data.copy_(odds * (1 - CASCADE_SHARE if self.chained and exit_index else 1))

@@ -58,6 +58,7 @@ class ExitDataModule(RawData):
         super().__init__(attached, train, design, settings, request.seed)
         if not self.stage.trains_backbone:
             self.dealing = "split"
+        if self.stage.keeps_features:
             self.standardise()
 
 

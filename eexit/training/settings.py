@@ -163,6 +163,11 @@ class Stage:
     lora: bool = False
     """Whether the backbone trains through adapters alone."""
 
+    @property
+    def keeps_features(self) -> bool:
+        """Whether the features stay near what they are at first, so that the heads can be scaled to them."""
+        return self.lora or not self.trains_backbone
+
 
 def plan_stages(model: MultiExitModel, settings: TrainingSettings) -> list[Stage]:
     weights = settings.weights(model.depths)

@@ -93,7 +93,7 @@ class Training:
             )
         else:
             data, network = FeatureData(cache, *roles), model.heads
-        if not stage.trains_backbone:
+        if stage.keeps_features:
             data.standardise()
         rate = backbone_lr(stage, settings, model.settings.pretrained, settings.head_lr)
         module = ExitClassifier(network, stage.exit_weights, settings, rate, self.seed)
@@ -114,9 +114,11 @@ def start_stage(
     if stage.lora:
         add_lora(model.backbone, settings, seed)
     freeze_for(stage, model)
+    if stage.keeps_features:
+        counts = train.labels.bincount(minlength=model.n_labels).float()
+        model.heads.start_at_label_shares(counts, keeps_last=model.settings.keep_head)
     if stage.trains_backbone:
         return settings
-    model.heads.start_at_label_shares(train.labels.bincount(minlength=model.n_labels).float())
     return (
         settings if settings.distillation is not None else replace(settings, distillation=FROZEN_DISTILLATION)
     )

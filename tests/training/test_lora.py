@@ -10,6 +10,7 @@ from eexit.models import MultiExitModel, storage
 from eexit.run.models import load_model
 from eexit.training.blocks import add_lora, lora_layers, merge_lora
 from eexit.training.settings import Stage, freeze_for
+from tests import tiny
 from tests.models.test_families import IMAGES, TEXTS, attach, close
 from tests.serving.test_own_export import Encoder
 
@@ -108,6 +109,16 @@ def test_the_first_deberta_is_refused_in_mixed_precision(checkpoint):
     model = attach(checkpoint("deberta"))
     with pytest.raises(eexit.EexitError, match="only in float32"), torch.autocast("cpu"):
         model(model.prepare(TEXTS[:1]))
+
+
+def test_lora_scales_the_new_heads_and_starts_from_a_kept_one(fit_text, trained_classifier, tmp_path):
+    model = {"backbone": str(trained_classifier), "keep_head": True, "exits": [2]}
+    run = fit_text(tmp_path, model=model, training={"regime": "lora"}, trainer={"max_epochs": 0})
+    found, original = load_model(run, "cpu"), attach(trained_classifier, keep_head=True)
+    torch.testing.assert_close(found.heads[-1].state_dict(), original.heads[-1].state_dict())
+    texts = [text for text, _ in tiny.sentences(200, seed=5)]
+    scaled = found.heads[0][0](found.pooled(found.prepare(texts))[0])
+    assert scaled.mean(0).abs().max() < 0.4 and scaled.std(0).median() == pytest.approx(1, abs=0.2)
 
 
 def test_options_of_lora_are_refused_without_it():
