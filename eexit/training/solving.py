@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from eexit.data.rows import LabelledRows
 from eexit.devices import evaluating, serving
 from eexit.models.heads import cascade_share, output_layers
+from eexit.progress import progress
 from eexit.training.data import FeatureData
 
 PENALTIES = tuple(4.0**power for power in range(6, -3, -1))
@@ -45,7 +46,7 @@ def solve_heads(data: FeatureData, device: torch.device) -> None:
 
     with evaluating(model), serving(device):
         logits, first = torch.zeros_like(targets), 0
-        for exit_index, output in enumerate(output_layers(heads)):
+        for exit_index, output in enumerate(progress(output_layers(heads), desc="solving", unit="head")):
             judge = DesignRows(with_ones(read(exit_index, design)), share * logits, targets)
             layer = torch.cat([output.weight.T, output.bias[None]]).to(device)
             if output.weight.requires_grad:
