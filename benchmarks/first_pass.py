@@ -3,7 +3,7 @@
     python benchmarks/first_pass.py MODEL RUN [RUN ...]
 
 Each draw calibrates on as many held-out rows as the run did, and measures on the others. Time is for the
-test images, one a call, from their encoded bytes, taking turns with `transformers.pipeline` on MODEL.
+test images, one a call, from PIL images, taking turns with `transformers.pipeline` on MODEL.
 """
 
 import argparse
@@ -48,8 +48,8 @@ def compare_times(model: str, runs: dict[str, eexit.Run]) -> None:
     images = StoredRoles(next(iter(runs.values())), {}).roles.rows["test"].inputs
     pipeline = transformers.pipeline("image-classification", model, device="cpu")
     contestants = {name: eexit.load(name, device="cpu") for name in runs}
-    contestants["pipeline"] = lambda image: pipeline(open_image(image))
-    rows, device = list(images), torch.device("cpu")
+    contestants["pipeline"] = pipeline
+    rows, device = list(map(open_image, images)), torch.device("cpu")
     timing.take_turns(contestants, rows[:2], 1, device)
     seconds = timing.take_turns(contestants, rows, 1, device)
     print(f"The pipeline takes {1000 * seconds['pipeline'].mean():.0f} ms a row.")
