@@ -13,7 +13,7 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from eexit.cli.parsing import ENGINES_HELP, Parser, given_option, with_recipes
+from eexit.cli.parsing import ENGINES_HELP, FLAGS, Parser, given_option, with_recipes
 from eexit.data.settings import DataSettings
 from eexit.distributed import has_process_group
 from eexit.errors import EexitError
@@ -32,6 +32,22 @@ SPEEDUP_USAGE = "eexit speedup MODEL DATA --agreement 0.99 --out RUN"
 TASK_HELP = "Each task has some options of its own: see `eexit fit --task language_model --help-all`."
 
 
+RECORDED = {"regime", "eval_batch_size", "head_epochs", "freeze_batch_norm", "compile", "workers"}
+"""Training options that a run's config.yaml always has, and that a config written by hand hardly would."""
+
+
+def as_recorded(args: list[str]) -> list[str]:
+    """A run of format 1 did not solve its heads. Its config.yaml cannot say so, and must repeat the run."""
+    found: list[str] = []
+    for previous, arg in zip(["", *args], args, strict=False):
+        found.append(arg)
+        if previous in FLAGS and Path(arg).is_file():
+            training = yaml.load(Path(arg).read_bytes(), yaml.BaseLoader).get("training")
+            if isinstance(training, dict) and training.keys() >= RECORDED and "solve_heads" not in training:
+                found.append("--training.solve_heads=false")
+    return found
+
+
 class FitParser(Parser, LightningArgumentParser):
     pass
 
@@ -45,7 +61,9 @@ class FitCLI(LightningCLI):
     }
 
     def __init__(self, args: list[str]) -> None:
-        args = [re.sub(r"^--on_error(?==|$)", "--data.on_error", arg) for arg in with_recipes(args)]
+        args = [
+            re.sub(r"^--on_error(?==|$)", "--data.on_error", arg) for arg in as_recorded(with_recipes(args))
+        ]
         args = ["--training.details=true" if arg == "--details" else arg for arg in args]
         self.task = LANGUAGE if given_option(args, "task") == LANGUAGE else CLASSIFICATION
         with warnings.catch_warnings(), quiet_lightning():

@@ -219,7 +219,7 @@ def test_an_old_runs_logits_certify_to_its_threshold(name, flags):
 @pytest.mark.parametrize("name", ["finished", "language"])
 def test_an_old_runs_config_fits_it_again(name):
     """Training magnifies the differences between processors, so the threshold need only be near."""
-    flags = ["--trainer.accelerator", "cpu", "--training.solve_heads", "false", "--out", "new"]
+    flags = ["--trainer.accelerator", "cpu", "--out", "new"]
     assert main(["fit", "--config", f"{name}/config.yaml", *flags]) == 0
     expected = ANSWERS[name]["claim"]
     near = expected | {"threshold": pytest.approx(expected["threshold"], rel=0.05)}

@@ -162,7 +162,8 @@ def test_export_names_the_cpu_before_it_opens_the_run(machine, tmp_path):
 
 def test_every_command_is_covered():
     covered = {command.split()[0] for command in (COMMANDS | ON_THE_CPU).values()}
-    assert covered | {"export"} >= set(SUBCOMMANDS)
+    # serve loads as predict does, and push computes nothing.
+    assert covered | {"export", "serve", "push"} >= set(SUBCOMMANDS)
 
 
 @pytest.mark.parametrize("name", ["fitted", "bounded"])

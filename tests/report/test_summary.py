@@ -24,10 +24,8 @@ def test_only_a_certified_run_is_called_guaranteed(tmp_path):
         name: text_of(certify_logits(arrays(), tmp_path / name, method=name))
         for name in ("pathwise", "naive")
     }
-    assert texts["pathwise"].startswith("Guaranteed") and "covers at least" in " ".join(
-        texts["pathwise"].split()
-    )
-    assert texts["naive"].startswith("NOT CERTIFIED") and "covers" not in texts["naive"]
+    assert texts["pathwise"].startswith("Guaranteed") and "rests on" in texts["pathwise"]
+    assert texts["naive"].startswith("NOT CERTIFIED") and "rests on" not in texts["naive"]
 
 
 def test_a_frozen_run_that_saves_little_is_told_to_train_its_backbone(text_run, monkeypatch):
