@@ -32,7 +32,7 @@ SPEEDUP_USAGE = "eexit speedup MODEL DATA --agreement 0.99 --out RUN"
 TASK_HELP = "Each task has some options of its own: see `eexit fit --task language_model --help-all`."
 
 
-RECORDED = {"regime", "eval_batch_size", "head_epochs", "freeze_batch_norm", "compile", "workers"}
+RECORDED = {"regime", "eval_batch_size", "head_epochs", "freeze_batch_norm", "workers"}
 """Training options that a run's config.yaml always has, and that a config written by hand hardly would."""
 
 

@@ -39,9 +39,14 @@ class SelectiveSections(PromiseSections):
         lines = [("answered", f"{metrics.answered_rate:.3f} of the rows. The others keep their best guesses")]
         if metrics.answered_error is not None:
             wrong = f"{metrics.answered_error:.3f} of the answered rows (--max_error {self.max_error:g})"
-            lines.insert(0, ("wrong", wrong))
+            lines.insert(0, ("wrong", wrong + self.by_luck(metrics)))
         accuracy = f"{metrics.accuracy:.3f} if every row were answered{last_exit_alone(metrics)}"
         return [*lines, ("accuracy", accuracy)]
+
+    def by_luck(self, metrics: Metrics) -> str:
+        """To follow a measured error that is above the promise, but too little to be warned of."""
+        excused = (metrics.answered_error or 0) > self.max_error and not self.error_warnings(metrics)
+        return ". On so few test rows, chance can explain the excess" if excused else ""
 
     def brief(self, metrics: Metrics) -> str:
         if metrics.answered_error is None:
@@ -51,7 +56,8 @@ class SelectiveSections(PromiseSections):
     def tiles(self, metrics: Metrics) -> list[tuple[str, str]]:
         tiles = [(f"{metrics.answered_rate:.1%}", "of the rows are answered")]
         if metrics.answered_error is not None:
-            tiles.append((f"{metrics.answered_error:.1%}", "of those answers are wrong"))
+            meaning = f"of those answers are wrong{self.by_luck(metrics)}"
+            tiles.append((f"{metrics.answered_error:.1%}", meaning))
         return tiles
 
     def warnings(self, metrics: Metrics) -> list[str]:
