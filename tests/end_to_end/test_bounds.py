@@ -77,7 +77,7 @@ def test_heads_that_memorise_random_labels_get_no_certified_bound_below_chance(
     )
     published = named(run, "equation_2", "train")
     assert published.value < 0.35 and not published.certified and "memorises" in published.reason
-    assert "not certified" in summary(run)
+    assert "not certified" in summary(run, details=True)
     assert run.published["observed_gap"] > 0.35
     stochastic = bound(run, tmp_path / "bound", {"trainer": QUICK["trainer"] | {"max_epochs": 2}})
     certified = [b for each in (run, stochastic) for b in each.certificate.bounds if b.certified]
@@ -262,8 +262,8 @@ def test_what_the_bound_cannot_cover_is_refused(cascade_run, bounded, fit_text, 
     config = tuned.folder / "config.yaml"
     config.write_text(config.read_text().replace("regime: joint", "regime: frozen"))
     for run, options, settings, message in [
-        (tuned, {}, {}, "--training.regime frozen"),
-        (bounded, {}, {}, "--training.regime frozen"),
+        (tuned, {}, {}, "regime frozen"),
+        (bounded, {}, {}, "regime frozen"),
         (moved, {}, {}, "have changed"),
         (cascade_run, {"method": "mondrian_label"}, {}, "cannot pay"),
         (cascade_run, {"method": "exit_rule", "exit_rule": {"selection": "bound"}}, {}, "sound_bound"),

@@ -152,7 +152,9 @@ def test_own_modules_and_logits(follow):
     assert eexit.open_run("runs/mine").metrics.coverage > 0.87
     assert eexit.open_run("runs/mine-answers").certificate.method == "selective"
     assert eexit.open_run("runs/own").certificate.n_calibration == 397
-    assert eexit.load("runs/my-trainer")("the cat and the owl").label == "animal"
+    new = pd.read_csv("new.csv")
+    answers = eexit.load("runs/my-trainer")(new.text.tolist())
+    assert sum(truth in each.set for truth, each in zip(new.truth, answers, strict=True)) >= 80
     assert eexit.evaluate("runs/mlp", backbone=found.names["TinyMlp"]())["accuracy"] > 0.8
 
 

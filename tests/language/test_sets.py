@@ -142,7 +142,8 @@ def test_the_commands_need_only_a_backbone_and_a_path(decoder_folder, write_line
     path, run = write_lines(60, 5), str(tmp_path / "run")
     flags = ["--task", "language_model", "--model.backbone", decoder_folder("gpt2"), "--data.path", path]
     assert main(["fit", *flags, "--out", run, "--generation.new_tokens", "4"]) == 0
-    assert "By position" in (closing := capsys.readouterr().err) and "adaptive mode" in closing
+    assert "adaptive mode" in (closing := capsys.readouterr().err) and "By position" not in closing
+    assert "By position" in eexit.open_run(tmp_path / "run").summary(details=True)
     fresh = ["--data.path", write_lines(12, 6), "--out", f"{run}2", "--generation.delta", "0.2"]
     assert main(["certify", run, *fresh]) == 0
     old, new = (json.loads(Path(folder, "generation.json").read_text()) for folder in (run, f"{run}2"))

@@ -25,6 +25,9 @@ class Scripted:
     kind, device, depths = "text", torch.device("cpu"), (1, 2, 3)
     heads = SimpleNamespace(chained=False)
 
+    def path_depths(self, schedule=None):
+        return self.depths
+
     def __init__(self):
         self.backbone, self.batches = self, [[], [], []]
 
