@@ -31,7 +31,7 @@ DEFAULT_BATCH_SIZES = [1, 32]
 LEAST_ROWS, MEMORY_CALLS, REFERENCE_BATCH = 64, 2, 8
 EARLY_EXIT, FULL, CUT, NO_EXIT = "early exit", "full model", "cut at one exit", "no row exits"
 STOCK, DROPPING, PREPROCESSING = "stock model", "dropping rows", "preprocessing"
-QUALITY = ("n_test", "coverage", "set_size")
+QUALITY = ("n_test", "coverage", "set_size", "answered_rate", "answered_error")
 PLAIN_INT8 = (ONNX_RUNTIME, PLAIN["int8"])
 
 Key = tuple[str, str]
@@ -122,6 +122,7 @@ class Race:
         return {
             (name, EARLY_EXIT): {
                 "flops_fraction": spent,
+                "gives_sets": self.workload.gives_sets,
                 "same_sets": float(
                     np.mean([one.set == other.set for one, other in zip(answers, eager, strict=True)])
                 ),
@@ -354,7 +355,12 @@ def verdicts(rows: list[Row]) -> Iterator[str]:
             yield f"  On the timed rows, the {TF_IDF} is at least as accurate."
         if "test_agreement" in ours:
             yield f"  Agreement {ours['test_agreement']:.3f} on {ours['n_test']:,} test rows."
-        if "coverage" in ours:
+        elif "answered_rate" in ours and not ours["gives_sets"]:
+            wrong = (
+                "" if ours["answered_error"] is None else f", {ours['answered_error']:.3f} of those wrongly"
+            )
+            yield f"  It answers {ours['answered_rate']:.3f} of {ours['n_test']:,} test rows{wrong}."
+        elif "coverage" in ours and ours["gives_sets"]:
             coverage, size, rows_tested = ours["coverage"], ours["set_size"], ours["n_test"]
             yield f"  Coverage {coverage:.3f} and set size {size:.2f} on {rows_tested:,} test rows."
             if engine != DEFAULT_ENGINE:

@@ -55,6 +55,8 @@ class Workload(ABC):
     """[rows]: the data's labels, with `UNSEEN` for a row that has none."""
     follows_model = False
     """Whether the answers should be those of the model's kept classifier."""
+    gives_sets = True
+    """Whether the promise is about sets, and not about one label."""
 
     def train_rows(self) -> LabelledRows | None:
         """The rows with labels on which a baseline may be fitted."""
@@ -79,6 +81,7 @@ class RunWorkload(Workload):
         self.run, self.title = run, str(run.folder)
         self.model = load_model(run, device, backbone)
         self.follows_model = run.rule.follows_model
+        self.gives_sets = run.rule.gives_sets
         if data is None:
             rows = self.roles.role("test" if "test" in self.roles.stored else "calibration")
         else:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import eexit
+from eexit.cli import main
 from eexit.methods.routing import route
 from eexit.models import ModelSettings, MultiExitModel
 from eexit.models.adapters import load_backbone
@@ -93,6 +94,14 @@ def test_an_export_holds_the_test_and_gives_the_same_scores(run, examples, tmp_p
     for each, eager in zip(found, eexit.load(run)(TEXTS), strict=True):
         assert (each, each.answered, each.out_of_scope) == (eager, eager.answered, eager.out_of_scope)
         assert each.scores == pytest.approx(eager.scores, abs=1e-4)
+
+
+def test_a_benchmark_gives_the_promised_figures_and_no_coverage(run, capsys):
+    options = ["--batch_size", "8", "--rows", "8", "--repeats", "2", "--outside", "false", "--device", "cpu"]
+    assert main(["bench", str(run.folder), *options]) == 0
+    said, metrics = capsys.readouterr().out, run.metrics
+    assert f"It answers {metrics.answered_rate:.3f} of {metrics.n_test} test rows" in said
+    assert f"{metrics.answered_error:.3f} of those wrongly" in said and "Coverage" not in said
 
 
 def test_a_pipeline_says_that_its_labels_are_outside_the_promise(run, caplog):

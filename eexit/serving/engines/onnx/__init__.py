@@ -298,7 +298,6 @@ class ExportedPredictor(Predictor):
         )
         columns = Columns.restored(self.manifest["columns"])
         self.start(engine, certificate, self.manifest["labels"], columns, folder)
-        logger.info("Engine: %s, in %s on cpu.", engine.name, engine.precision)
 
     @cached_property
     def run(self) -> Any:  # type: ignore[override]
@@ -338,4 +337,6 @@ class ExportedPredictor(Predictor):
 
 def load_export(folder: Path, options: Loading) -> Predictor:
     logger.info("Device: cpu.")  # `announce` needs torch.
-    return ExportedPredictor(folder, options.threads, options.backbone)
+    predictor = ExportedPredictor(folder, options.threads, options.backbone)
+    logger.info("Engine: %s, in %s on cpu.", predictor.engine.name, predictor.engine.precision)
+    return predictor
