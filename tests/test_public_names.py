@@ -1,6 +1,8 @@
 """Every released name, parameter, default, flag and recipe stays. More may be added.
 
-fixtures/public_names.json is the record of the first release. Never take anything out of it.
+fixtures/public_names.json is the record of the first release. fixtures/released_values.json has what its
+parsers made of each flag: the default, every choice, and a value of each type. Never take anything out of
+either.
 """
 
 import contextlib
@@ -11,15 +13,26 @@ import pkgutil
 import re
 from operator import attrgetter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import eexit
 from eexit.cli import main
+from eexit.cli.parsing import Parser
 from eexit.run.folder import open_run
 
 FIXTURES = Path(__file__).parent / "fixtures/format_1"
 RECORD = json.loads((FIXTURES.parent / "public_names.json").read_text())
+VALUES = json.loads((FIXTURES.parent / "released_values.json").read_text())
+NEEDED = {
+    "evaluate": ["run"],
+    "predict": ["run", "file"],
+    "generate": ["run", "prompt"],
+    "export": ["run", "--out=o"],
+    "study": ["--config=c", "--out=o"],
+}
+"""The arguments without which a command's flags do not parse."""
 REQUIRED, COMPUTED = "<required>", "<computed>"
 TEXTS = ["the cat", "a red fig"]
 
@@ -79,6 +92,14 @@ def help_of(command):
         status, text = printed(*command.split(), "--help")
     assert status == 0, text
     return text
+
+
+def parser_of(command):
+    """The parser that a command builds. The command ends there."""
+    stop = mock.patch.object(Parser, "parse_args", autospec=True, side_effect=SystemExit)
+    with stop as parse:
+        printed(*command.split())
+    return parse.call_args.args[0]
 
 
 def load_objects():
@@ -194,6 +215,23 @@ def test_a_command_keeps_its_flags(command, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     found = re.findall(r"(?<![\w-])--?\w+(?:[.-]\w+)*\+?", help_of(command))
     assert set(RECORD["flags"][command]) - set(found) == set()
+
+
+@pytest.mark.parametrize("command", RECORD["flags"])
+def test_a_flag_keeps_its_default_and_reads_the_same_values(command):
+    parser, needed = parser_of(command), NEEDED.get(command, [])
+    defaults = parser.parse_args(needed)
+
+    def behaviour(flag, texts):
+        name = parser._option_string_actions[flag].dest
+        given = {text: [*needed, f"{flag}={text}" if text else flag] for text in texts}
+        values = {text: parser.parse_args(args, defaults=False).get(name) for text, args in given.items()}
+        return json.loads(json.dumps({"default": defaults.get(name), "values": values}))
+
+    groups = [group["flags"] for group in VALUES if command in group["commands"]]
+    released = {flag: entry for flags in groups for flag, entry in flags.items()}
+    assert released
+    assert {flag: behaviour(flag, entry["values"]) for flag, entry in released.items()} == released
 
 
 @pytest.mark.parametrize("command", RECORD["recipes"])
