@@ -52,8 +52,8 @@ class PrintableFormatter(logging.Formatter):
 @naming_flags()
 def main(argv: list[str] | None = None) -> int:
     command, *args = (sys.argv[1:] if argv is None else argv) or [""]
-    if command in ("-h", "--help"):
-        print(usage())
+    if command in ("help", "-h", "--help", "--help-all"):
+        print(short_help(args[0]) if args and args[0] in COMMANDS else usage())
         return 0
     if command not in COMMANDS:
         problem = f"eexit: error: There is no command {command}.{did_you_mean(command, list(COMMANDS))}\n\n"

@@ -115,7 +115,7 @@ Answer HTTP requests. Open /docs for the routes. If EEXIT_API_KEY is set, reques
   eexit serve exports/tickets --port 8000
 
   RUN                        A run, an export, or hf://owner/name.
-  --port N                   The port to listen on.
+  --port N                   The port to listen on (default: 8000).
   --host ADDRESS             The address to listen on, such as 0.0.0.0 (default: 127.0.0.1).
   --unanswered_label NAME    What leads a row that is handed to a person (default: UNANSWERED).
   --audit SHARE              For a run of speedup: also send this share of rows through the full model.
@@ -154,7 +154,7 @@ usage: eexit bench RUN [options]
 
 Time a run beside the stock model and plain int8, on the same rows.
 
-  eexit bench exports/tickets --batch_size [1,32]
+  eexit bench exports/tickets --batch_size '[1,32]'
 
   RUN                        A run or an export.
   --batch_size N             One size or a list; by default 1 and 32.

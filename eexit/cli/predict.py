@@ -102,9 +102,14 @@ class Answering:
         return {"row": self.last} | dict(zip(self.kept_names, kept, strict=True)) | content | source
 
     def print_all(self, answers: Iterable[Any]) -> None:
+        """Print each line. A bar shows the time left if they go to a file, where nobody sees them come."""
+        to_file = sys.stdout.seekable() and not sys.stdout.isatty()
+        total = estimated_rows(self.file) if to_file else None
         try:
-            for answer in answers:
-                print_line(self.line(vars(answer)))
+            with progress(total=total, desc="answering", unit="row", disable=not total, delay=1) as bar:
+                for answer in answers:
+                    print_line(self.line(vars(answer)))
+                    bar.update(self.done - bar.n)
         except EexitError as error:
             if not (self.done or self.advice):
                 raise

@@ -1,5 +1,7 @@
 """What a newcomer reads: help, mistakes, the progress bar and the closing table."""
 
+import contextlib
+import json
 import re
 import shlex
 import shutil
@@ -10,7 +12,7 @@ import pytest
 from lightning.pytorch import Callback
 
 import eexit
-from eexit.cli import COMMANDS
+from eexit.cli import COMMANDS, main
 from eexit.cli.help import short_help
 from eexit.progress import progress
 from tests.test_public_names import help_of, printed
@@ -59,6 +61,15 @@ def test_the_short_help_agrees_with_the_parser(command, monkeypatch):
         ),
         ("fit --model.exits all", "--model.exits must be a list, such as [1,2]; got all."),
         ("fit --trainer.logger Wandb", "needs a class's name or import path"),
+        ("fit --model bert-base", "Did you mean --model.backbone?"),
+        ("fit --data tickets.csv", "Did you mean --data.path?"),
+        ("fit --epochs 3", "Did you mean --trainer.max_epochs?"),
+        ("fit --lr 0.1", "Did you mean --training.head_lr or --training.backbone_lr?"),
+        ("fit --generation.enabled false", "needs --task language_model."),
+        ("fit --model.keep_head --out run", "--model.keep_head must be followed by true or false."),
+        ("export run", "Give --out."),
+        ("predict", "Give RUN and FILE."),
+        ("predict run rows.csv --on_error skp", "one of stop, skip; got skp. Did you mean skip?"),
         ("predict run rows.csv --budget two", "--budget must be a whole number; got two."),
     ],
 )
@@ -66,6 +77,11 @@ def test_a_slip_gets_advice_and_no_types(line, advice):
     status, text = printed(*line.split())
     assert status == 2 and advice in text
     assert not re.search(r"<class|typing\.|Union", text)
+
+
+def test_help_is_also_a_word_before_the_command():
+    assert printed("help", "fit") == printed("fit", "--help")
+    assert printed("help") == printed("--help-all") == printed("--help")
 
 
 def test_in_python_an_error_names_the_argument(role_files, checkpoint, tmp_path):
@@ -101,6 +117,15 @@ def test_a_long_phase_gives_its_time_left_in_a_log_too(capsys, monkeypatch):
     monkeypatch.setattr("eexit.progress.LOGGED_EVERY", 1e-9)
     list(progress(range(3), desc="slow", unit="row"))
     assert re.search(r"slow: .*1/3 \[\d\d:\d\d<\d\d:\d\d", capsys.readouterr().err)
+
+
+def test_answers_that_are_printed_to_a_file_get_a_bar(text_run, role_files, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("eexit.progress.LOGGED_EVERY", 1e-9)
+    with (tmp_path / "answers.jsonl").open("w") as file, contextlib.redirect_stdout(file):
+        assert main(["predict", str(text_run.folder), str(role_files["test"])]) == 0
+    assert re.search(r"answering: .*1/\d+ \[\d\d:\d\d<\d\d:\d\d", capsys.readouterr().err)
+    lines = (tmp_path / "answers.jsonl").read_text().splitlines()
+    assert len([json.loads(line) for line in lines]) == text_run.metrics.n_test
 
 
 def test_the_closing_table_leaves_the_papers_figures_for_those_who_ask(text_run):
