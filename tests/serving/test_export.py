@@ -21,10 +21,12 @@ from eexit.methods.routing import route
 from eexit.methods.search import design_method
 from eexit.models import MultiExitModel
 from eexit.models.adapters import load_backbone
+from eexit.models.backbone import blocks_of
 from eexit.run.logits import read_outputs
 from eexit.serving.engines.onnx import Graph, OnnxEngine
 from eexit.serving.engines.onnx import writing as rules
-from eexit.serving.engines.onnx.tracing import Int8Linear, in_int8, trace_graph
+from eexit.serving.engines.onnx.int8 import Int8Linear, in_int8
+from eexit.serving.engines.onnx.tracing import trace_graph
 from eexit.serving.engines.onnx.writing import write_stages
 from eexit.tasks.classification.rows import StoredRoles
 from tests import tiny
@@ -141,6 +143,22 @@ def test_a_token_of_zeros_gives_the_bias_in_int8():
     graph = trace_graph(lambda values: {"y": layer(values["x"])}, {"x": torch.randn(3, 8)}, layer)[0]
     found = Graph(graph.SerializeToString())({"x": np.zeros((2, 8), np.float32)})["y"]
     assert found.tolist() == layer(torch.zeros(2, 8)).tolist() == [[0, 1, 2, 3]] * 2
+
+
+def test_an_outsize_input_leaves_the_others_their_precision_in_int8(checkpoint, monkeypatch):
+    torch.manual_seed(0)
+    settings = eexit.ModelSettings(checkpoint("gpt2"), exits=[1], head="linear")
+    model = MultiExitModel(load_backbone(settings), settings, 3, "text").eval().requires_grad_(False)
+    block = blocks_of(model.backbone)[0]
+    block.ln_2.bias[0], block.mlp.c_fc.weight[0] = 100.0, 0.0
+    batch = model.prepare(TEXTS[:20])
+
+    def error():
+        return (in_int8(model).features(batch) - model.features(batch)).abs().mean()
+
+    damped = error()
+    monkeypatch.setattr("eexit.serving.engines.onnx.int8.dampings", lambda *_: {})
+    assert damped < error() / 2
 
 
 def test_the_command_predicts_with_no_torch(exports, tmp_path):

@@ -1,6 +1,5 @@
-"""From torch functions to ONNX graphs, and from those to int8."""
+"""From torch functions to ONNX graphs."""
 
-import copy
 import logging
 import math
 import warnings
@@ -16,8 +15,6 @@ from torch import Tensor, nn
 
 from eexit.devices import unfused_layers
 from eexit.errors import EexitError
-from eexit.models import MultiExitModel
-from eexit.models.backbone import blocks_of
 from eexit.serving.engines.onnx.graphs import BY_TOKEN, LENGTHS, NEXT
 
 OPSET = 20
@@ -200,68 +197,3 @@ def quiet() -> Iterator[None]:
     finally:
         logging.root.removeHandler(handler)
         logging.disable(previous)
-
-
-WEIGHT_LEVELS = 64
-"""Without VNNI, x86 adds two products in 16 bits. 2 x 255 x 64 fits, so the sum is always exact."""
-INPUT_LEVELS, ZERO = 127, 128
-
-
-class Int8Linear(nn.Module):
-    """A linear layer with one scale for each output and one for each token. None is taken across tokens."""
-
-    weight: Tensor
-    scales: Tensor
-    step: Tensor
-    zero: Tensor
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        """`weight` is [inputs, outputs]."""
-        super().__init__()
-        scales = weight.abs().amax(0).clamp(min=1e-30) / WEIGHT_LEVELS
-        self.register_buffer("weight", (weight / scales).round().to(torch.int8).contiguous())
-        self.register_buffer("scales", scales)
-        self.register_buffer("step", torch.tensor(1 / INPUT_LEVELS))
-        self.register_buffer("zero", torch.tensor(ZERO, dtype=torch.uint8))
-        self.bias = bias
-
-    def forward(self, values: Tensor) -> Tensor:
-        """A token of zeros is divided by 0. Whatever that rounds to, the product is multiplied by 0 again."""
-        largest = values.abs().amax(-1, keepdim=True)
-        result = self.product(values / largest) * largest
-        return result if self.bias is None else result + self.bias
-
-    def product(self, units: Tensor) -> Tensor:
-        """Round values from -1 to 1, and multiply them by the weights."""
-        if not torch.onnx.is_in_onnx_export():
-            return (units.nan_to_num() / self.step).round() @ self.weight.float() * (self.step * self.scales)
-        rounded = torch.onnx.ops.symbolic(
-            "QuantizeLinear",
-            [units, self.step, self.zero],
-            dtype=torch.uint8,
-            shape=units.shape,
-            version=OPSET,
-        )
-        return torch.onnx.ops.symbolic(
-            "com.microsoft::MatMulIntegerToFloat",
-            [rounded, self.weight, self.step, self.scales, self.zero],
-            dtype=torch.float32,
-            shape=(*units.shape[:-1], self.weight.shape[1]),
-            version=1,
-        )
-
-
-def in_int8(model: MultiExitModel) -> MultiExitModel:
-    """A copy with its blocks' linear layers in int8. Embeddings, attention and heads stay as they are."""
-    shared = {id(value): value for value in model.parameters()}
-    model, changed = copy.deepcopy(model, shared), 0
-    for parent in [part for block in blocks_of(model.backbone) for part in block.modules()]:
-        for name, layer in parent.named_children():
-            is_linear = type(layer) is nn.Linear
-            if is_linear or type(layer).__name__ == "Conv1D":  # GPT-2's linear layer.
-                weight, bias = layer.get_parameter("weight").detach(), getattr(layer, "bias", None)
-                setattr(parent, name, Int8Linear(weight.T if is_linear else weight, bias))
-                changed += 1
-    if not changed:
-        raise EexitError("--int8 is for the linear layers of transformers, and this backbone has none.")
-    return model

@@ -29,7 +29,8 @@ from eexit.run.writing import stored_rule
 from eexit.serving.engines.eager import reported
 from eexit.serving.engines.onnx import OnnxEngine
 from eexit.serving.engines.onnx.graphs import BATCH, LENGTHS, NEXT, STRANGENESS, Graph, OnnxBatch, run_graph
-from eexit.serving.engines.onnx.tracing import Named, in_int8, trace_graph
+from eexit.serving.engines.onnx.int8 import in_int8
+from eexit.serving.engines.onnx.tracing import Named, trace_graph
 
 EXAMPLE_ROWS = 3
 
