@@ -24,7 +24,9 @@ MOST_STEPS, HISTORY = 15, 5
 """Of L-BFGS, for each penalty. It starts from the solution for the penalty before."""
 LOSS_TOLERANCE = 1e-4
 LEAST_VARIANCE = 1e-6
-"""As a share of the largest. Along other axes the features hold only rounding error."""
+"""As a share of the largest, or of 1 if that is more. Along other axes the features hold only rounding."""
+LEAST_SPREAD = 1e-2
+"""Features that vary less are not scaled up further, which would magnify their rounding error."""
 BIAS_SCALE = 10.0
 """The bias has the penalty of a feature of this size: slight, but it stays finite for a label with no row."""
 MOST_SHARE = 100.0
@@ -103,7 +105,7 @@ def principal_axes(centred: Tensor) -> Tensor:
     few_rows = len(centred) < centred.shape[1]
     gram = centred @ centred.T if few_rows else centred.T @ centred
     values, vectors = (part.to(gram.device) for part in torch.linalg.eigh(gram.cpu()))
-    kept = values > LEAST_VARIANCE * values[-1]
+    kept = values > LEAST_VARIANCE * values[-1].clamp(min=len(centred))
     return centred.T @ (vectors[:, kept] / values[kept].sqrt()) if few_rows else vectors[:, kept]
 
 
@@ -117,7 +119,7 @@ def regressions(
     """
     mean = features.mean(0)
     axes = principal_axes(features - mean)
-    axes = axes / features.var(0, correction=0).mean().sqrt()
+    axes = axes / features.var(0, correction=0).mean().sqrt().clamp(min=LEAST_SPREAD)
     inputs = nn.functional.pad((features - mean) @ axes, (0, 1), value=BIAS_SCALE)
     targets = nn.functional.one_hot(labels, n_labels).float()
     shares = targets.sum(0).log1p().log_softmax(0)

@@ -41,6 +41,14 @@ def test_constant_features_and_absent_labels_give_finite_layers(features):
     assert judge.best(regressions(features, labels, 3))[0].isfinite().all()
 
 
+@pytest.mark.parametrize("noise", [0.0, 1e-7])
+def test_features_that_vary_only_by_rounding_get_no_weight(noise):
+    """As the summary token's are at the embeddings. In float32 their mean is none of their values."""
+    features, labels = problem(100, 16)
+    for layer in regressions(features[0] * (1 + noise * features), labels, 4):
+        assert not layer[:-1].any() and layer[-1].isfinite().all()
+
+
 @pytest.mark.parametrize("pooling", ["fixed", "tokens"])
 def test_heads_that_barely_trained_end_as_good_as_a_regression(fit_text, role_files, tmp_path, pooling):
     run = fit_text(
