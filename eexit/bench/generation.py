@@ -132,10 +132,15 @@ def stock_generate(stock: Any, length: int, batch: Tokens, **options: Any) -> To
 
 
 def prompt_lookup(stock: Any, length: int, batch: Tokens) -> Tokens:
-    """Stock `generate` with drafts that are copied from the context, as exact mode's may be."""
-    return [
-        stock_generate(stock, length, [prompt], prompt_lookup_num_tokens=LOOKUP_TOKENS)[0] for prompt in batch
-    ]
+    """Stock `generate` with drafts that are copied from the context, as exact mode's may be.
+
+    It drafts in full until two tokens are left. So drafts are shorter where they would overrun the positions.
+    """
+    found = []
+    for prompt in batch:
+        room = stock.config.max_position_embeddings - (len(prompt) + length - 2)
+        found += stock_generate(stock, length, [prompt], prompt_lookup_num_tokens=min(LOOKUP_TOKENS, room))
+    return found
 
 
 def up_to_end(tokens: list[int], ends: Sequence[int]) -> list[int]:

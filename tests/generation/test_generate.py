@@ -8,9 +8,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import transformers
 from tokenizers import Tokenizer, decoders, models
 
 import eexit
+from eexit.bench.generation import prompt_lookup, stock_generate
 from eexit.cli import main
 from eexit.errors import EexitError
 from eexit.generation.generator import Transcript
@@ -187,6 +189,14 @@ def test_bench_times_every_mode_on_the_same_prompts(run, model, capsys, tmp_path
         == 0
     )
     assert "2 prompts, 1 at a time" in capsys.readouterr().out
+
+
+def test_prompt_lookup_fills_the_context_without_drafting_past_it(tmp_path):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tiny.save_checkpoint("gpt2", tmp_path))
+    stock.generation_config.eos_token_id = None
+    for length in (2, 3, 12):
+        prompt = ([5, 6, 7, 8] * stock.config.n_positions)[: stock.config.n_positions - length]
+        assert prompt_lookup(stock, length, [prompt]) == stock_generate(stock, length, [prompt])
 
 
 @pytest.mark.parametrize(("name", "signal"), [("generation", None), ("paper2/gpt2_calm", "margin")])
