@@ -255,13 +255,13 @@ class ClassifierFit(Fit):
         return head_complexity(self.model, self.roles.rows["train"], self.features, batch_size)
 
     def score(self) -> Evidence | None:
-        rows, batch_size = self.roles.rows, self.request.training.eval_batch_size
+        batch_size = self.request.training.eval_batch_size
         fitting, measuring = self.strange
         if self.tests_scope:
-            add_detectors(
-                self.model.to(self.trainers.device), rows["train"], fitting, batch_size, self.features
-            )
+            train = self.roles.rows["train"]
+            add_detectors(self.model.to(self.trainers.device), train, fitting, batch_size, self.features)
         outputs = self.role_outputs()
+        rows = self.roles.rows  # A fit that follows a model has just given them its answers as labels.
         strange = self.outputs_of(measuring, "strange") if measuring else None
         engines = engine_outputs(self.model, self.planned, rows, batch_size, self.job.flops)
         if not self.trainers.is_main:
