@@ -93,7 +93,7 @@ class Costs:
     @property
     def sizes(self) -> Tensor:
         """[rows or 1]: a cost that grows with a row's length. Before the first block there may be none."""
-        return self.backbone[:, 0] if self.depths[0] else self.full
+        return self.backbone[:, 0] if self.depths[0] or self.first_pass else self.full
 
     def with_first_pass(self, embedding: float, rest: float) -> Self:
         """The costs with one more exit before the others, at the end of a pass that has these two parts."""
@@ -114,7 +114,7 @@ class Costs:
         """The costs with the blocks that are run on this schedule, which may leave out the first pass."""
         if not self.first_pass or schedule[0] == 0:
             return self
-        return replace(self, depths=tuple(depth - self.depths[0] for depth in self.depths))
+        return replace(self, depths=without_first_pass(self.depths))
 
     def with_second_pass(self) -> Self:
         """The costs with one more exit, which runs the whole model again from the input."""
@@ -145,6 +145,11 @@ class Costs:
 def path_depths(depths: Sequence[int], taken: bool = True) -> tuple[int, ...]:
     """The blocks run by a first pass and then by each of these exits, if that pass is `taken`."""
     return tuple(depth + depths[-1] * taken for depth in (0, *depths))
+
+
+def without_first_pass(depths: Sequence[int]) -> tuple[int, ...]:
+    """The `path_depths` of rows that leave the first pass out."""
+    return tuple(depth - depths[0] for depth in depths)
 
 
 class StoredLogits(Protocol):

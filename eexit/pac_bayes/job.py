@@ -267,6 +267,8 @@ def new_heads(old: MultiExitModel, dropout: float, roles: Roles, seed: int) -> M
         raise EexitError("The bound is for heads that eexit trains, and this run keeps its checkpoint's own.")
     if old.attention:
         logger.info("The new heads use fixed pooling, since the bound works on cached features.")
+    if old.first_pass:
+        logger.warning("The new run has no first pass. --schedule and --policy count its exits without one.")
     torch.manual_seed(seed)
     settings = ModelSettings(exits=list(old.depths), head=old.settings.head, dropout=dropout, merge_tokens=0)
     model = MultiExitModel(old.backbone, settings, len(roles.label_names), old.kind)

@@ -102,7 +102,7 @@ def check_outputs(settings: MethodSettings, outputs: Mapping[str, ExitOutputs]) 
     calibration = outputs["calibration"].main
     has_groups = all(outputs[role].rows.groups is not None for role in HELD_OUT if role in outputs)
     sizes = (calibration.n_exits, len(outputs.get("design", ())), len(calibration))
-    check_method(settings, *sizes, has_groups, calibration.costs.depths)
+    check_method(settings, *sizes, has_groups, calibration.costs.depths, calibration.costs.first_pass)
 
 
 def calibrate(

@@ -12,6 +12,7 @@ from eexit.methods.settings import MethodSettings
 from eexit.models.flops import FlopsModel
 from eexit.pipeline.fit import request_of, run_fit
 from eexit.run.folder import Run
+from eexit.tasks.classification.first_pass import asked_passes
 from eexit.tasks.classification.fit import ClassifierFit, fitted_fingerprint
 from eexit.training.blocks import MemorySaver, lora_layers, merge_lora
 from eexit.training.classifier import ExitClassifier
@@ -51,6 +52,7 @@ class ExitDataModule(RawData):
             if getattr(request.training, name):
                 raise EexitError(f"The option {name} is for eexit's own Trainer. {advice}")
         self.request, attached, self.roles, self.scope = ClassifierFit.attach(request)
+        asked_passes(self.request, attached.backbone, attached.depths)  # So that it refuses before training.
         self.flops = FlopsModel(attached)
         [self.stage] = plan_stages(attached, request.training)
         train, design = self.roles.rows["train"], self.roles.rows["design"]

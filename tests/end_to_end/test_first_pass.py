@@ -74,6 +74,17 @@ def test_a_rule_that_leaves_the_pass_out_neither_runs_nor_counts_it(fast, tmp_pa
     run = eexit.recalibrate(fast.folder, eexit.DataSettings(**data), tmp_path, schedule={"exits": [3]})
     assert {each.exit for each in served_as_calibrated(run, eexit.load(tmp_path))} == {4}
     assert run.metrics.expected_depth == 4 and 0.5 < run.metrics.flops_fraction < 1
+    assert not run.metrics.exchangeability["failed"]
+
+
+def test_a_listed_schedule_counts_the_pass_and_every_engine_follows_the_model(tmp_path):
+    options = {"agreement": 0.9, "merge_tokens": 24, "pooling": "tokens", "schedule": {"exits": [1, 3]}}
+    model = save_vit(tmp_path / "vit", 2)
+    run = eexit.speedup(tmp_path / "run", IMAGES, model, engines=["eager-bf16"], **options | SIZES | QUICK)
+    served_as_calibrated(run, eexit.load(run.folder))
+    assert run.rule.schedule == (0, 2)
+    [narrow] = run.metrics.engines.values()
+    assert run.certificate.engines[0].certified and narrow["agreement"] >= 0.9
 
 
 def test_bench_counts_both_passes(fast):
@@ -123,6 +134,11 @@ def test_a_pass_that_cannot_work_is_refused_before_training(classifier, labelled
     with pytest.raises(EexitError, match=message):
         (eexit.speedup if "agreement" in options else eexit.fit)(tmp_path, data, classifier, **options)
     assert not any(tmp_path.rglob("*.ckpt"))
+
+
+def test_a_pass_that_cannot_work_is_refused_before_ones_own_trainer_starts(classifier, labelled):
+    with pytest.raises(EexitError, match="at most half of its 64 patches"):
+        eexit.ExitDataModule(labelled, classifier, merge_tokens=33)
 
 
 def test_texts_have_no_pass(checkpoint, role_files, tmp_path, capsys):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self, get_args
 
-from eexit.conformal.outputs import ExitOutputs
+from eexit.conformal.outputs import ExitOutputs, without_first_pass
 from eexit.errors import EexitError
 from eexit.methods import METHODS, method_type
 from eexit.methods.method import Method
@@ -193,8 +193,12 @@ def check_method(
     n_calibration: int,
     has_groups: bool = True,
     depths: tuple[int, ...] | None = None,
+    first_pass: bool = False,
 ) -> None:
-    """Refuse, before any training, settings that cannot work with roles and exits of these sizes."""
+    """Refuse, before any training, settings that cannot work with roles and exits of these sizes.
+
+    With `first_pass`, the `depths` count that pass, though the schedule may leave it out.
+    """
     settings = settings.updated()
     for option in unread_options(settings):
         readers = [name for name, method in METHODS.items() if option in method.options]
@@ -216,9 +220,10 @@ def check_method(
         raise EexitError(
             "With --schedule.exits designed, --policy.slack and .continuation take one value each."
         )
-    METHODS[settings.method](settings, fixed_schedule(settings.schedule, n_exits)).check(
-        n_calibration, depths
-    )
+    schedule = fixed_schedule(settings.schedule, n_exits)
+    if depths and first_pass and schedule[0]:
+        depths = without_first_pass(depths)
+    METHODS[settings.method](settings, schedule).check(n_calibration, depths)
 
 
 def given_method(
@@ -255,7 +260,8 @@ def design_method(
     if design is not None and settings.policy.fit and isinstance(method, Pathwise):
         if method_type(settings.method).rule_type.thresholds_by == "group" and design.rows.groups is None:
             raise EexitError("--policy.fit needs the design rows' groups here, and they have none.")
-        fitted = design_policy(method.calibrate(design)[0], design, settings.size_weight)
+        rule = method.calibrate(design.under(method.schedule))[0]
+        fitted = design_policy(rule, design, settings.size_weight)
         method = replace(method, settings=settings.updated(policy=fitted | {"fit": False}))
     return method
 

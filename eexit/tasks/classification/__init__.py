@@ -94,6 +94,7 @@ class Classification(Task):
             len(calibration),
             has_groups,
             model.path_depths(),
+            bool(model.first_pass),
         )
         announce_cpu_pass(planned, model, rows["calibration"])
         if settings.follows_model:

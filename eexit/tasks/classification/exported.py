@@ -84,6 +84,8 @@ def write_reference(
         "depths": costs.depths,
         "n_blocks": costs.n_blocks,
     }
+    if costs.first_pass:
+        arrays["first_pass"] = True
     if costs.row_heads is not None:
         arrays["row_head_costs"] = costs.row_heads.numpy()
     np.savez(folder / REFERENCE, **arrays)
@@ -109,6 +111,7 @@ def costs_of(engine: OnnxEngine, schedule: Sequence[int], lengths: list[int]) ->
         torch.from_numpy(stored["head_costs"]),
         by_row("full_costs"),
         row_heads=by_row("row_head_costs") if "row_head_costs" in stored else None,
+        first_pass="first_pass" in stored,
     )
 
 

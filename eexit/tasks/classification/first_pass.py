@@ -15,7 +15,7 @@ from eexit.inputs import Input, probe_inputs
 from eexit.methods.search.first_pass import best_first_pass, check_comparable, numbers_exits
 from eexit.methods.settings import PROMISES
 from eexit.models.attach import agree
-from eexit.models.backbone import Backbone
+from eexit.models.backbone import Backbone, ModelSettings
 from eexit.models.flops import first_pass_flops, first_pass_seconds
 from eexit.models.model import MultiExitModel, length_batches
 from eexit.models.outputs import batches_on_device, collect, split_outputs
@@ -28,6 +28,11 @@ PACES = (1.0, 1.25, 1.5)
 """Of the offered passes. At a pace of 1 the tokens last exactly to the last block."""
 LEAST_TOKENS = 32
 """With fewer, no pass is offered unless it is asked for."""
+
+
+def has_asked_pass(settings: ModelSettings) -> bool:
+    """Whether the model gets a first pass whatever the design role says, so that the options count it."""
+    return settings.merge_tokens not in (None, 0, "auto")
 
 
 def asked_passes(request: Request, backbone: Backbone, exits: Sequence[int]) -> list[int]:

@@ -35,7 +35,7 @@ from eexit.run.models import save_model
 from eexit.serving.engines.eager import EagerEngine
 from eexit.tasks import Evidence, Fit, Request
 from eexit.tasks.classification.engines import announce_cpu_pass, check_engines, engine_outputs, plan_engines
-from eexit.tasks.classification.first_pass import Offer, asked_passes, with_first_pass
+from eexit.tasks.classification.first_pass import Offer, asked_passes, has_asked_pass, with_first_pass
 from eexit.tasks.classification.out_of_scope import add_detectors, strange_halves, with_examples
 from eexit.tasks.classification.reference import time_rule
 from eexit.tasks.classification.rows import clusters_of
@@ -300,7 +300,7 @@ def fitted_fingerprint(train: LabelledRows, design: LabelledRows, n_labels: int)
 
 def check_fits(method: MethodSettings, model: MultiExitModel, roles: Roles) -> None:
     """Refuse, before any training, a method that cannot work with these exits and roles."""
-    has_pass = model.settings.merge_tokens not in (None, 0, "auto")
+    has_pass = has_asked_pass(model.settings)
     depths = path_depths(model.depths) if has_pass else model.depths
     sizes = (len(depths), len(roles.rows["design"]), len(main_rows(roles.rows["calibration"])))
-    check_method(method, *sizes, has_groups=roles.columns.group is not None, depths=depths)
+    check_method(method, *sizes, roles.columns.group is not None, depths, has_pass)

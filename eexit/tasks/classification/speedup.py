@@ -17,13 +17,14 @@ from eexit.errors import EexitError
 from eexit.inputs import probe_inputs
 from eexit.methods.agreement import class_numbers
 from eexit.methods.search import design_method
+from eexit.methods.settings import ScheduleSettings
 from eexit.models.backbone import Backbone, ModelSettings
 from eexit.models.flops import FlopsModel, with_latency
 from eexit.models.model import MultiExitModel
 from eexit.models.outputs import exit_outputs
 from eexit.run.certificate import Scope
 from eexit.tasks import Request
-from eexit.tasks.classification.first_pass import asked_passes
+from eexit.tasks.classification.first_pass import asked_passes, has_asked_pass
 from eexit.tasks.classification.fit import ClassifierFit
 from eexit.tasks.classification.reference import reference_name, with_answers, with_reference
 from eexit.tasks.scope import main_rows
@@ -102,6 +103,8 @@ class SpeedupFit(ClassifierFit):
     def choose(self) -> ExitOutputs:
         """Keep the heads that are cheapest on the design role, and give their outputs there."""
         method, size = self.request.method, self.request.training.eval_batch_size
+        if has_asked_pass(self.request.model):  # The schedule counts that pass, which is not there yet.
+            method = replace(method, schedule=ScheduleSettings())
         n_calibration, found = len(main_rows(self.roles.rows["calibration"])), {}
         for pooling, job in self.offers.items():
             model = job.model.to(self.trainers.device)

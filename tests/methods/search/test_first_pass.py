@@ -39,6 +39,7 @@ def test_a_logits_file_counts_the_pass_only_where_it_is_scheduled(tmp_path):
     outputs = {role: with_pass(simulate(100, seed, exits=2), 0.2, 0.4) for seed, role in roles}
     write_outputs(tmp_path / "logits.npz", outputs, list("abcde"))
     for exits, depth, flops in (([1], 2, 0.405), ([3], 2, 1.0)):
-        run = eexit.certify_logits(tmp_path / "logits.npz", tmp_path / str(exits), schedule={"exits": exits})
+        options = {"schedule": {"exits": exits}, "policy": {"max_depth": depth}}
+        run = eexit.certify_logits(tmp_path / "logits.npz", tmp_path / str(exits), **options)
         assert (run.metrics.expected_depth, run.metrics.flops_fraction) == (depth, pytest.approx(flops))
-        assert run.rule.depths == (depth,)
+        assert run.rule.depths == (depth,) and not run.metrics.exchangeability["failed"]

@@ -151,7 +151,8 @@ class OnnxEngine(Engine):
 
     def first_costs(self, tokens: Sequence[Any]) -> ArrayLike:
         stored = self.reference  # As `Costs.sizes`.
-        table = stored["backbone_costs"][:, 0] if stored["depths"][0] else stored["full_costs"]
+        has_cost = stored["depths"][0] or "first_pass" in stored
+        table = stored["backbone_costs"][:, 0] if has_cost else stored["full_costs"]
         return at_lengths(table, self.lengths(tokens))
 
     @cached_property
