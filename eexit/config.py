@@ -161,9 +161,8 @@ def find_config(name: str, studies: bool = False) -> str:
     recipes = shipped(studies)
     if recipe := recipes.get(name.removeprefix("configs/").removeprefix(STUDIES).removesuffix(".yaml")):
         return str(recipe)
-    raise EexitError(
-        f"--config {name} is neither a file nor a shipped recipe. The recipes: {', '.join(recipes)}."
-    )
+    hint = did_you_mean(name, list(recipes)) or f" The recipes: {', '.join(recipes)}."
+    raise EexitError(f"--config {name} is neither a file nor a shipped recipe.{hint}")
 
 
 def check_config(path: Path) -> None:

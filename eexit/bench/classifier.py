@@ -16,12 +16,13 @@ from eexit.bench.baselines import ONNX_RUNTIME, PLAIN, SCIKIT_LEARN, TF_IDF
 from eexit.bench.contestants import Contestant, Entry, Labels, RowWindow
 from eexit.bench.timing import CONFIDENCE, TimeEstimate, Timings, peak_bytes, show
 from eexit.bench.workloads import Workload
+from eexit.config import load_plugins
 from eexit.conformal.scores import UNSEEN
-from eexit.errors import EexitError
+from eexit.errors import EexitError, did_you_mean
 from eexit.models.flops import FlopsModel
 from eexit.report.summary import printable
 from eexit.run import DEFAULT_ENGINE
-from eexit.serving.engines.choice import engine_type
+from eexit.serving.engines.choice import ENGINES, engine_type
 from eexit.serving.rows import BATCHES_PER_WINDOW, Prediction
 from eexit.tasks.classification.engines import plan_engine
 
@@ -39,7 +40,13 @@ Key = tuple[str, str]
 
 
 def check_engines(names: Sequence[str], device: torch.device) -> None:
+    load_plugins()
+    known = [*ENGINES, *EXPORTED]
     for name in names:
+        if name not in known:
+            raise EexitError(
+                f"There is no engine {name!r}.{did_you_mean(name, known)} Choose from: {', '.join(known)}."
+            )
         if name not in EXPORTED:
             plan_engine(name, device)
         elif device.type != "cpu":

@@ -1,5 +1,6 @@
 """Exit outputs: all that the statistics ever see of a model and its data."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, compress
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from eexit.errors import EexitError
+from eexit.progress import progress
 
 CHUNK_ELEMENTS = 2**20
 
@@ -256,7 +258,11 @@ class ExitOutputs:
 
     def __iter__(self) -> Iterator[Chunk]:
         size = self.chunk_rows
-        for number, logits in enumerate(self.logits.split(size)):
+        parts, count = self.logits.split(size), math.ceil(len(self) / size)
+        bar = (
+            progress(parts, total=count, desc="reading logits", unit="part", delay=2) if count > 1 else parts
+        )
+        for number, logits in enumerate(bar):
             rows = slice(number * size, (number + 1) * size)
             check_logits(logits, self.name, rows.start)
             labels = self.labels[rows]

@@ -15,7 +15,10 @@ Level = float | str | Fraction
 def exact_level(level: Level, name: str = "alpha") -> Fraction:
     """Read a level as the decimal that was meant, so 0.15 is 3/20 and 1 - 0.9 is 1/10."""
     if not 0 < float(f"{float(level):.12g}") < 1:
-        raise EexitError(f"{name} must lie strictly between 0 and 1, such as 0.1; got {level}.")
+        hint = (
+            f" For {level:g}%, write {level / 100:g}." if isinstance(level, float) and 1 < level < 100 else ""
+        )
+        raise EexitError(f"{name} must lie strictly between 0 and 1; got {level}.{hint}")
     return level if isinstance(level, Fraction) else Fraction(f"{float(str(level)):.12g}")
 
 

@@ -18,6 +18,7 @@ from eexit.data.tables import CHUNK_ROWS, DataTable, Reading, fold, listed
 from eexit.data.unlabelled import holds_lines, lines_as_table
 from eexit.errors import EexitError
 from eexit.inputs import EncodedImage, check_image
+from eexit.progress import progress
 
 
 class Verdict(NamedTuple):
@@ -230,8 +231,12 @@ def bad_rows(table: DataTable, choice: ColumnChoice, reading: Reading, decode: b
 
     def check_inputs(positions: Sequence[int]) -> None:
         inputs = read_inputs_at(table, positions, columns.kind, columns.inputs, reading)
-        for position, value in zip(positions, inputs, strict=True):
-            if decode and isinstance(value, EncodedImage):
+        if not decode or columns.kind != "image":
+            return
+        for position, value in zip(
+            positions, progress(inputs, desc="checking", unit="image", delay=1), strict=True
+        ):
+            if isinstance(value, EncodedImage):
                 try:
                     check_image(value, decode=True)
                 except EexitError as error:

@@ -30,6 +30,10 @@ INDEPENDENT = "New rows and calibration rows are drawn independently from one di
 FROZEN = "The weights, preprocessing, exits and scores stay as fingerprinted."
 ON_AVERAGE = "The guarantee is an average over rows, not a promise for one row, one label or one exit."
 UNSEEN_BY_BACKBONE = "The backbone was not trained or fine-tuned on the calibration rows."
+SAME_MERGES = (
+    "On another processor or number of threads, the first pass may merge other tokens of an input. If a few "
+    "inputs make up much of the traffic, calibrate as you serve."
+)
 NOT_PICKED = (
     "The run was not picked among several by its calibration rows, or by figures that follow from its "
     "threshold. To compare runs, choose one and then recalibrate it on fresh rows."
@@ -260,7 +264,10 @@ class Method(ABC):
             "warnings": self.warnings + warnings,
         }
         searched = {"details": parts.get("details", {}) | {"search": self.search}} if self.search else {}
-        return Claim(**(common | parts | searched))
+        claim = common | parts | searched
+        if claim["certified"] and calibration.costs.first_pass and self.schedule[0] == 0:
+            claim["assumptions"] = (*claim["assumptions"], SAME_MERGES)
+        return Claim(**claim)
 
     def split_conformal(self, calibration: ExitOutputs, scores: Tensor, scope: str) -> tuple[float, Claim]:
         """The threshold and claim for one frozen score a row, where any threshold at or above it covers."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from eexit.config import explain
 from eexit.conformal.outputs import Chunk, ExitOutputs, Rows
 from eexit.conformal.scores import at_label, negative_log_probability, set_sizes
-from eexit.errors import EexitError
+from eexit.errors import EexitError, did_you_mean
 from eexit.methods.base import Answer, Claim, Rule, State, fill_empty, is_eligible
 from eexit.methods.method import Method
 from eexit.methods.policy import Policy, Prefix
@@ -111,7 +111,8 @@ class PathRule(ScoredRule):
         """Change any of `POLICY_KEYWORDS` and keep the rest. None takes one back to its default."""
         if unknown := [name for name in policy if name not in POLICY_KEYWORDS]:
             raise EexitError(
-                f"{unknown[0]} is not a policy option. Choose from: {', '.join(POLICY_KEYWORDS)}."
+                f"{unknown[0]} is not a policy option.{did_you_mean(unknown[0], POLICY_KEYWORDS)} "
+                f"Choose from: {', '.join(POLICY_KEYWORDS)}."
             )
         budget = self.budget if policy.get("budget") is None else policy["budget"]
         check_budget(budget)

@@ -1,11 +1,14 @@
 """The whole job: data, roles, training, design, calibration, certificate, test."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+
+from lightning.pytorch import Trainer
 
 from eexit.config import refuse_unknown, with_options
 from eexit.data.frames import as_frame, is_frame
@@ -126,7 +129,10 @@ def request_of(
             "`revision` could be the model's or the data's. Give it in a ModelSettings or a DataSettings."
         )
     groups = (MethodSettings, DataSettings, ModelSettings, own_task.training_settings)
-    refuse_unknown(options, [name for group in groups for name in group.option_names()])
+    known = [name for group in groups for name in group.option_names()]
+    if name := min((options.keys() - known) & inspect.signature(Trainer).parameters.keys(), default=None):
+        raise EexitError(f"{name} is an argument of Lightning's Trainer. Write trainer={{{name!r}: ...}}.")
+    refuse_unknown(options, known)
     request = Request(
         data=as_data(data, options, cache),
         model=with_options(ModelSettings.of(model), options),

@@ -61,6 +61,7 @@ def test_speedup_chooses_a_pass_and_keeps_the_models_labels(fast, classifier):
     assert choice["offered"] == [16, 20, 24] and fast.description["first_pass"] == [choice["merged"]] * 4
     assert fast.metrics.first_pass_flops - 1e-9 < fast.metrics.flops_fraction < 0.7
     assert "A first pass on merged tokens" in str(fast)
+    assert any("may merge other tokens" in each for each in fast.certificate.assumptions)
     predictor = eexit.load(fast.folder)
     served_as_calibrated(fast, predictor)
     expected = transformers.pipeline("image-classification", classifier)(IMAGES, top_k=1, batch_size=80)

@@ -65,6 +65,8 @@ def test_the_short_help_agrees_with_the_parser(command, monkeypatch):
         ("fit --data tickets.csv", "Did you mean --data.path?"),
         ("fit --epochs 3", "Did you mean --trainer.max_epochs?"),
         ("fit --lr 0.1", "Did you mean --training.head_lr or --training.backbone_lr?"),
+        ("fit --config dpd", "Did you mean ddp?"),
+        ("bench --replay bert-base --engine onx", "Did you mean onnx?"),
         ("fit --generation.enabled false", "needs --task language_model."),
         ("fit --model.keep_head --out run", "--model.keep_head must be followed by true or false."),
         ("export run", "Give --out."),
@@ -94,6 +96,9 @@ def test_in_python_an_error_names_the_argument(role_files, checkpoint, tmp_path)
     assert "label_column" in message(label_column="--intent") and "'--intent'" in message(
         label_column="--intent"
     )
+    assert "Write trainer={'max_epochs': ...}" in message(max_epochs=1)
+    assert "For 5%, write 0.05." in message(max_error=5)
+    assert "mean eager-bf16?" in message(engines=["eager-bf"])
     assert "could be the model's or the data's" in message(revision="v1")
     assert "--alpha" in printed("certify", "--logits", "x", "--out", str(tmp_path), "--alpha", "2")[1]
     kept = "Use `eexit certify --logits`, and see folder/--out."

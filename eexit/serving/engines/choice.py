@@ -8,7 +8,7 @@ import torch
 
 from eexit.config import check_name_is_free, load_plugins
 from eexit.devices import announce, choose_device, use_threads
-from eexit.errors import EexitError
+from eexit.errors import EexitError, did_you_mean
 from eexit.inputs import check_probe
 from eexit.models import Backbone
 from eexit.run import DEFAULT_ENGINE
@@ -40,8 +40,10 @@ def engine_type(name: str) -> type[EagerEngine]:
     if name not in ENGINES:
         load_plugins()
     if name not in ENGINES:
+        hint = did_you_mean(name, list(ENGINES))
         raise EexitError(
-            f"A run has no engine {name!r}. Choose from: {', '.join(ENGINES)}. For ONNX, see `eexit export`."
+            f"A run has no engine {name!r}.{hint} Choose from: {', '.join(ENGINES)}. "
+            "For ONNX, see `eexit export`."
         )
     return ENGINES[name]
 
