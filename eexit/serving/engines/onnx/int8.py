@@ -104,7 +104,8 @@ def in_int8(model: MultiExitModel) -> MultiExitModel:
     }
     if not places:
         raise EexitError("--int8 is for the linear layers of transformers, and this backbone has none.")
-    factors = dampings(model, list(places.values()))
+    # The probe images are so unlike real ones that their factors made a ViT's rounding worse.
+    factors = {} if model.kind == "image" else dampings(model, list(places.values()))
     for (parent, name), layer in places.items():
         weight, bias = layer.get_parameter("weight").detach(), getattr(layer, "bias", None)
         weight = weight.T if type(layer) is nn.Linear else weight
