@@ -21,8 +21,8 @@ RECALIBRATE = "The guarantee may not hold for them. Calibrate on rows like those
 LITTLE_SAVED = 0.75
 """Of the full model's FLOPs."""
 TRAIN_BACKBONE = (
-    "The backbone is frozen, and its shallow exits answer few rows. --training.regime joint teaches its "
-    "early blocks the task. The recipe cifar100_dinov2_joint has options to start from."
+    "The backbone is frozen, and its shallow exits answer few rows. --training.regime lora teaches its "
+    "early blocks the task. The recipe cifar100_dinov2_lora has options to start from."
 )
 
 

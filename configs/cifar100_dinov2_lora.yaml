@@ -1,17 +1,18 @@
-# CIFAR-100 with DINOv2-small trained under all its exits, so that shallow ones know more.
+# CIFAR-100 with DINOv2-small adapted so that its middle exits know more.
 method: auto
-max_flops: 0.56
+max_flops: 0.48
 data:
   path: uoft-cs/cifar100
   label_column: fine_label
 model:
   backbone: facebook/dinov2-small
   image_size: 112
+  pooling: tokens
 training:
-  regime: joint
+  regime: lora
+  lora_rank: 16
   batch_size: 32
-  backbone_lr: 5.0e-5
-  head_lr: 2.0e-3
+  exit_weights: [0.3, 0.3, 0.5, 1, 2, 3, 2, 1, 1, 1, 1, 2]
   distillation: 0.3
 trainer:
   max_epochs: 3
