@@ -1,6 +1,7 @@
 """The closing table: what is guaranteed, what was measured and saved, any warning, and what to do next."""
 
 import math
+import re
 import shlex
 import textwrap
 from collections.abc import Iterable
@@ -30,7 +31,8 @@ def guarantee_section(certificate: Certificate) -> Section:
     if not certificate.certified:
         return "NOT CERTIFIED", [("why", certificate.statement)]
     promise = certificate.statement.removesuffix(certificate.population).strip()
-    lines = [("promise", promise.replace(". That is on average", ", on average"))]
+    # The average belongs to the first sentence, whatever stands between.
+    lines = [("promise", re.sub(r"(\. .*?)??\. That is (on average [^.]*)", r", \2\1", promise, count=1))]
     if certificate.population != SAME_SOURCE:
         lines.append(("population", certificate.population))
     basis = f"{certificate.n_calibration:,} calibration rows. New rows must come from the same source."

@@ -28,6 +28,11 @@ def test_only_a_certified_run_is_called_guaranteed(tmp_path):
     assert texts["naive"].startswith("NOT CERTIFIED") and "rests on" not in texts["naive"]
 
 
+def test_the_average_is_said_of_the_coverage_and_not_of_the_exit(tmp_path):
+    text = " ".join(text_of(certify_logits(arrays(), tmp_path, method="single_exit")).split())
+    assert "at least 0.9, on average over calibration draws. Every row stops after block" in text
+
+
 def test_a_frozen_run_that_saves_little_is_told_to_train_its_backbone(text_run, monkeypatch):
     metrics = text_run.metrics
     monkeypatch.setattr(type(text_run), "metrics", metrics)
