@@ -31,7 +31,7 @@ from eexit.files import fingerprint_value
 from eexit.methods.settings import MethodSettings, as_method
 from eexit.models.model import check_batch_size
 from eexit.models.outputs import collect
-from eexit.pipeline.certify import certify_logits
+from eexit.pipeline.certify import certify_source
 from eexit.pipeline.own_trainer import ExitModule
 from eexit.run.certificate import CHECKPOINTS
 from eexit.run.folder import Run
@@ -232,7 +232,8 @@ class Certify(Callback):
                 arrays[f"{role}_logits"], arrays[f"{role}_labels"] = self.read(role, trainer, module)
         if distributed.rank() > 0:
             return None
-        return certify_logits(arrays, self.folder, self.settings, repeats=self.repeats)
+        precision = str(module.dtype).removeprefix("torch.")
+        return certify_source(arrays, self.folder, self.settings, self.repeats, precision)
 
     def batch(self, role: str, rows: list[int]) -> tuple[Any, Tensor]:
         batch = self.collate_fn([self.roles[role][row] for row in rows])

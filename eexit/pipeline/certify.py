@@ -219,18 +219,31 @@ def certify_logits(
     """
     folder, settings = Path(out).expanduser(), as_method(settings, options)
     source = logits.folder / LOGITS if isinstance(logits, Run) else logits
+    return certify_source(source, folder, settings, repeats)
+
+
+def certify_source(
+    source: Source,
+    folder: Path,
+    settings: MethodSettings,
+    repeats: Literal["unknown", "traffic", "copies"],
+    precision: str | None = None,
+) -> Run:
+    """Certify a file or mapping of logits. `precision` is the model's, where it differs from the arrays'."""
     path = None if isinstance(source, Mapping) else Path(source).expanduser().resolve()
     check_out(folder)
     if path == (folder / LOGITS).resolve():
         raise EexitError(f"--out {folder} would overwrite {source}. Name a new folder.")
     announce(torch.device("cpu"))
-    evidence = logits_evidence(path or source, settings, DataSettings(repeats=repeats).repeats)
+    evidence = logits_evidence(path or source, settings, DataSettings(repeats=repeats).repeats, precision)
     return certify(
         folder, settings, evidence, "certify_logits", {"logits": str(path or (folder / LOGITS).resolve())}
     )
 
 
-def logits_evidence(source: Source, settings: MethodSettings, repeats: str) -> Evidence:
+def logits_evidence(
+    source: Source, settings: MethodSettings, repeats: str, precision: str | None = None
+) -> Evidence:
     """Read and check a logits file. One that eexit wrote brings its samples and its scope."""
     outputs, label_names = read_outputs(source)
     check_outputs(settings, outputs)
@@ -244,7 +257,7 @@ def logits_evidence(source: Source, settings: MethodSettings, repeats: str) -> E
         dealt = {role: rows.main for role, rows in outputs.items()}
         outputs, scope = scope_of_logits(dealt, repeats, settings.tolerance, scope or scope_beside(source))
     outputs, scope = for_promise(outputs, scope, settings, "the last exit of these logits")
-    precision = str(next(outputs["calibration"].logits.split(1)).dtype).removeprefix("torch.")
+    precision = precision or str(next(outputs["calibration"].logits.split(1)).dtype).removeprefix("torch.")
     arithmetic = Arithmetic(engine="external", precision=precision)
     return Evidence(outputs=outputs, label_names=label_names, arithmetic=arithmetic, scope=scope)
 

@@ -60,6 +60,16 @@ def test_the_best_checkpoint_is_certified_and_left_in_the_module():
     assert run.certificate.certified and run.metrics["coverage"] > 0.7
 
 
+@pytest.mark.parametrize(
+    "precision, recorded", [("bf16-true", "bfloat16"), ("64-true", "float64"), ("bf16-mixed", "float32")]
+)
+def test_the_certificate_names_the_precision_in_which_the_module_was_calibrated(precision, recorded):
+    train, _, calibration, _ = split()
+    certify = eexit.Certify("run", calibration)
+    trainer(certify, precision=precision).fit(TwoExits(), DataLoader(train, 40))
+    assert eexit.open_run("run").certificate.precision == recorded
+
+
 def test_calibration_rows_that_anything_else_reads_are_refused():
     train, validation, calibration, _ = split()
     leaky = train.indices + calibration.indices[:3]
