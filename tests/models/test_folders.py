@@ -87,6 +87,14 @@ def test_a_language_models_adapter_is_merged(tmp_path, targets):
         assert (decoder.shape.tied, list(decoder.shape.end_tokens)) == (not targets, [0, 5])
 
 
+def test_a_loaded_adapter_that_keeps_its_weights_tied_is_merged(tmp_path):
+    stock = tiny_decoders.stock_model("qwen3", tie_word_embeddings=True)
+    theirs = lora(stock, task_type="CAUSAL_LM", target_modules=["embed_tokens"], ensure_weight_tying=True)
+    ids = torch.arange(20)[None]
+    decoder = load_decoder(ModelSettings(checkpoint_of(theirs, tiny_decoders.tokenizer(), tmp_path)))
+    close(decoder(ids).detach(), theirs(ids).logits.detach())
+
+
 @pytest.mark.parametrize("family", ["clip", "siglip"])
 @torch.no_grad()
 def test_a_model_with_two_towers_gives_its_image_tower(family, tmp_path):

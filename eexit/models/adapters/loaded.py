@@ -85,10 +85,10 @@ def save_transformers(model: Any, tokenizer: Any, folder: Path) -> None:
 
     from eexit.models.adapters.folders import Source
     from eexit.models.adapters.hub import quiet, save_pretrained, tower
-    from eexit.models.adapters.merging import merged
+    from eexit.models.adapters.merging import copy_of_adapted, merged
 
     if hasattr(model, "merge_and_unload"):  # A PEFT model would save its adapter alone.
-        model = merged(copy.deepcopy(model))
+        model = merged(copy_of_adapted(model))
         model.config.architectures = [type(model).__name__]
     save_pretrained(model, folder)
     config, kinds = copy.deepcopy(model.config), [kind.__name__ for kind in type(model).__mro__]

@@ -1,5 +1,6 @@
 """A checkpoint's PEFT adapter, merged into its base model."""
 
+import copy
 import warnings
 from collections import Counter
 from typing import Any
@@ -68,6 +69,13 @@ def merged(adapted: Any) -> Any:
     if tied:
         model.config.tie_word_embeddings = False
     return model
+
+
+def copy_of_adapted(adapted: Any) -> Any:
+    """A deep copy. With `ensure_weight_tying`, PEFT keeps views of weights, which torch will not copy."""
+    options = [getattr(layer, "kwargs", {}) for layer in adapted.modules()]
+    views = [view for each in options for view in (each.get("tied_adapter") or {}).values()]
+    return copy.deepcopy(adapted, {id(view): view.detach().clone() for view in views})
 
 
 def adapter_weights(source: Source) -> dict[str, Tensor]:
