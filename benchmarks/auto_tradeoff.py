@@ -1,4 +1,4 @@
-"""Coverage, set size and depth of the methods that search, over redrawn calibration rows.
+"""Coverage, set size, depth and FLOPs of the methods that search, over redrawn calibration rows.
 
 Usage: python benchmarks/auto_tradeoff.py LOGITS.npz [LOGITS.npz ...] [--draws 20] [--rows 500]
 
@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from eexit.conformal.outputs import ExitOutputs, Rows
-from eexit.conformal.scores import holds_label
 from eexit.methods.method import Method
-from eexit.methods.routing import route
 from eexit.methods.search import design_method
 from eexit.methods.settings import MethodSettings
+from eexit.metrics.routed import row_figures
 from eexit.run.logits import read_outputs
 
+FIGURES = ("coverage", "set_size", "depth_fraction", "flops_fraction")
 CONTENDERS: dict[str, dict[str, Any]] = {
     "last exit": {"method": "last_exit"},
     "single_exit": {"method": "single_exit"},
@@ -40,10 +40,16 @@ CONTENDERS: dict[str, dict[str, Any]] = {
 
 
 def pooled(first: ExitOutputs, second: ExitOutputs) -> ExitOutputs:
-    """Only depth is measured, so the first role's costs stand for both."""
+    """Two roles as one. Every row is given the first role's mean costs, which is exact for images."""
     logits = torch.cat([chunk.logits for role in (first, second) for chunk in role]).float()
     labels, keys = torch.cat([first.labels, second.labels]), torch.cat([first.rows.keys, second.rows.keys])
-    return replace(first, logits=logits, labels=labels, rows=Rows(keys), costs=first.costs[:1])
+    costs = replace(
+        first.costs[:1],
+        backbone=first.costs.backbone.mean(0, keepdim=True),
+        full=first.costs.full.mean(0, keepdim=True),
+        row_heads=None,
+    )
+    return replace(first, logits=logits, labels=labels, rows=Rows(keys), costs=costs)
 
 
 def part(pool: ExitOutputs, rows: Tensor) -> ExitOutputs:
@@ -52,17 +58,15 @@ def part(pool: ExitOutputs, rows: Tensor) -> ExitOutputs:
 
 
 def one_draw(method: Method, pool: ExitOutputs, n_calibration: int, seed: int) -> Tensor:
-    """[test rows, 3]: covered, set size and depth fraction."""
+    """[test rows, 4]: covered, set size, depth fraction and FLOPs fraction."""
     order = torch.randperm(len(pool), generator=torch.Generator().manual_seed(seed))
-    rule, test = method.calibrate(part(pool, order[:n_calibration]))[0], part(pool, order[n_calibration:])
-    assert isinstance(test.logits, Tensor)
-    decisions = route(rule, test.logits, test.rows)
-    depth = torch.tensor(pool.costs.depths)[decisions.exit] / pool.costs.n_blocks
-    return torch.stack([holds_label(decisions.sets, test.labels), decisions.sets.sum(-1), depth], 1).double()
+    rule = method.calibrate(part(pool, order[:n_calibration]))[0]
+    found = row_figures(rule, part(pool, order[n_calibration:]), own=False)
+    return torch.stack([found[name] for name in FIGURES], 1)
 
 
 def figures(method: Method, pool: ExitOutputs, n_calibration: int, draws: int) -> Tensor:
-    """[3, 2]: the mean and standard error of coverage, set size and depth."""
+    """[4, 2]: the mean and standard error of each of FIGURES."""
     results = torch.stack([one_draw(method, pool, n_calibration, seed) for seed in range(draws)])
     between = results.mean(1).var(0)
     # The pool is one sample of rows, and it moves the threshold as a calibration role of its size would.
@@ -86,17 +90,18 @@ def rivals_that_win(auto: Tensor, pool: ExitOutputs, n_calibration: int, draws: 
     return [
         name
         for name, each in methods.items()
-        if (figures(each, pool, n_calibration, draws) < auto)[1:, 0].all()
+        if (figures(each, pool, n_calibration, draws) < auto)[1:3, 0].all()
     ]
 
 
-def report(path: Path, names: list[str], n_calibration: int, draws: int) -> None:
+def report(path: Path, names: list[str], n_calibration: int, draws: int, max_flops: float | None) -> None:
     outputs, _ = read_outputs(path)
     design, pool = outputs["design"], pooled(outputs["calibration"], outputs["test"])
     print(f"\n{path}: {len(design)} design rows, a pool of {len(pool)}, {design.n_labels} labels")
-    print("| method | coverage | set size | depth | search CPU s | chosen |")
+    print("| method | coverage | set size | depth | FLOPs | search CPU s | chosen |")
     for name in names:
-        settings, start = MethodSettings().updated(**CONTENDERS[name]), time.process_time()
+        settings = MethodSettings().updated(**CONTENDERS[name], max_flops=max_flops)
+        start = time.process_time()
         if settings.budget < design.n_labels:
             method = design_method(settings, design, design.n_exits, n_calibration)
             seconds, chosen = time.process_time() - start, method.search.get("chosen", {})
@@ -114,6 +119,7 @@ if __name__ == "__main__":
     parser.add_argument("--draws", type=int, default=20)
     parser.add_argument("--rows", type=int, default=500, help="Calibration rows in a draw.")
     parser.add_argument("--only", nargs="+", default=list(CONTENDERS), choices=CONTENDERS)
+    parser.add_argument("--max_flops", type=float, help="A cap for the methods that search.")
     options = parser.parse_args()
     for file in options.files:
-        report(file, options.only, options.rows, options.draws)
+        report(file, options.only, options.rows, options.draws, options.max_flops)

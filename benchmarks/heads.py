@@ -26,7 +26,7 @@ def size_and_depth(path: Path, choices: list[dict]) -> np.ndarray:
     methods = [
         design_method(MethodSettings().updated(**each), design, design.n_exits, ROWS) for each in choices
     ]
-    return np.array(sorted(figures(method, pool, ROWS, DRAWS)[1:, 0].tolist() for method in methods))
+    return np.array(sorted(figures(method, pool, ROWS, DRAWS)[1:3, 0].tolist() for method in methods))
 
 
 def main(baseline: Path, other: Path) -> None:
