@@ -19,9 +19,7 @@ class AgreementSections(PromiseSections):
     def measured(self, metrics: Metrics) -> list[Line]:
         lines = [("agreement", f"{metrics.agreement:.4f} with {self.reference}")]
         if len(classes := by_agreement(metrics)) > 1:
-            shown = [f"{name} {each['agreement']:.3f} ({each['n_test']:,} rows)" for name, each in classes]
-            lowest = "the lowest are " if len(shown) > NAMED_CLASSES else ""
-            lines.append(("by class", lowest + ", ".join(shown[:NAMED_CLASSES])))
+            lines.append(("by class", lowest_classes(classes)))
         if metrics.n_labelled:
             both = f"{metrics.accuracy:.3f}, and the model's own {metrics.reference_accuracy:.3f}"
             lines.append(("accuracy", f"{both}, on the {metrics.n_labelled:,} rows with labels"))
@@ -146,6 +144,19 @@ class AgreementSections(PromiseSections):
 def by_agreement(metrics: Metrics) -> list[tuple[str, dict[str, float]]]:
     """The classes that the reference gave to any row, the lowest agreement first."""
     return sorted(metrics.classes.items(), key=lambda item: item[1]["agreement"])
+
+
+def lowest_classes(classes: list[tuple[str, dict[str, float]]]) -> str:
+    """The classes of `by_agreement` in a line. Of many, it names only the lowest that disagree at all."""
+    many = len(classes) > NAMED_CLASSES
+    shown = [
+        f"{name!r} {each['agreement']:.3f} ({each['n_test']:,} {'row' if each['n_test'] == 1 else 'rows'})"
+        for name, each in classes[:NAMED_CLASSES]
+        if each["agreement"] < 1 or not many
+    ]
+    if not shown:
+        return f"all {len(classes):,} classes among these rows agree fully"
+    return ("lowest: " if many else "") + ", ".join(shown)
 
 
 def falls_short(share: float, rows: float, level: float, surprise: float) -> bool:

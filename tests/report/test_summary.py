@@ -3,6 +3,7 @@ from dataclasses import replace
 
 from eexit.cli.fit import FitCLI
 from eexit.pipeline.certify import certify_logits
+from eexit.report.agreement import lowest_classes
 from eexit.report.summary import TRAIN_BACKBONE, summary
 from tests.guarantees.synthetic import arrays
 
@@ -49,3 +50,12 @@ def test_the_suggested_recipe_trains_the_backbone(tmp_path):
     [name] = re.findall(r"recipe (\w+)", TRAIN_BACKBONE)
     options = FitCLI(["--config", name, f"--out={tmp_path}"]).config_init
     assert f"--training.regime {options.training.regime}" in TRAIN_BACKBONE
+
+
+def test_of_many_classes_only_those_that_disagree_are_called_lowest():
+    def line(*shares):
+        return lowest_classes([(f"c{n}", {"agreement": s, "n_test": n + 1}) for n, s in enumerate(shares)])
+
+    assert line(0, 1) == "'c0' 0.000 (1 row), 'c1' 1.000 (2 rows)"
+    assert line(0, 0.5, 1, 1) == "lowest: 'c0' 0.000 (1 row), 'c1' 0.500 (2 rows)"
+    assert line(1, 1, 1, 1) == "all 4 classes among these rows agree fully"
