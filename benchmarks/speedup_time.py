@@ -158,7 +158,7 @@ def exports(
             f"{again:.2%} in float32"
         )
         staying = copy.copy(predictor)
-        staying.engine = without_exits(predictor.engine, n_blocks)
+        staying.engine = without_exits(predictor.engine, predictor.engine.depths.index(n_blocks))
         contestants |= {name: predictor, f"{name}, no row exits": staying}
     for title, call, turn in [
         ("Batch 1", 1, BATCH),
